@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.24)
+project(fastseg LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(sources csrc/bindings.cpp csrc/cpu.cpp)
+
+# CUDA is optional: setup.py names a compiler when it finds one. It must be enabled before
+# pybind11_add_module.
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  list(APPEND sources csrc/cuda.cu)
+else()
+  list(APPEND sources csrc/no_cuda.cpp)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_native NO_EXTRAS ${sources})
+
+if(CMAKE_CUDA_COMPILER)
+  # sm_80 code runs on every 8.x card, and the sm_90 PTX on any later one that is not listed.
+  set(architectures 80-real 90)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND architectures 100-real 120-real)
+  endif()
+  # With a static runtime the module imports on a machine that has no driver.
+  set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY Static)
+endif()
+
+# torch loads the same OpenMP runtime, so both share one pool of threads.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+endif()

@@ -1,0 +1,103 @@
+// What every per-pixel kernel is made of. Each header here compiles for the host and for the device.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#define FASTSEG_PIXEL __host__ __device__ __forceinline__
+#else
+#define FASTSEG_PIXEL inline
+#endif
+
+// On the device, an array stays in registers only if every loop over it unrolls.
+#ifdef __CUDA_ARCH__
+#define FASTSEG_UNROLL _Pragma("unroll")
+#else
+#define FASTSEG_UNROLL
+#endif
+
+namespace fastseg {
+
+enum class Type { uint8, uint16, int32, float16, float32 };
+
+// An NHWC tensor whose pixels lie `pitch` elements apart.
+struct Image {
+  uintptr_t data;
+  Type type;
+  int batch, height, width, channels, pitch;
+
+  template <class T>
+  FASTSEG_PIXEL T* at(int n, int y, int x) const {
+    return reinterpret_cast<T*>(data) + ((int64_t{n} * height + y) * width + x) * pitch;
+  }
+};
+
+// A resampling along one axis: output i is the weighted sum of `count` inputs from first(i) on.
+struct Taps {
+  uintptr_t starts, weights;
+  int size, count;
+
+  FASTSEG_PIXEL int first(int i) const { return reinterpret_cast<const int*>(starts)[i]; }
+  FASTSEG_PIXEL float weight(int i, int tap) const {
+    return reinterpret_cast<const float*>(weights)[int64_t{i} * count + tap];
+  }
+};
+
+constexpr float kHalfMax = 65504.0f;
+
+// IEEE binary16. The host conversions are spelled out because C++17 has no such type.
+struct Half {
+  uint16_t bits;
+
+  Half() = default;
+
+  FASTSEG_PIXEL explicit Half(float value) {
+#ifdef __CUDA_ARCH__
+    bits = __half_as_ushort(__float2half_rn(value));
+#else
+    const float size = std::fabs(value);
+    if (size < 65520.0f) {
+      const int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
+      bits = ((exponent + 14) << 10) + static_cast<int>(std::nearbyint(std::ldexp(size, 10 - exponent)));
+    } else {
+      bits = std::isnan(value) ? 0x7e00 : 0x7c00;
+    }
+    bits |= std::signbit(value) << 15;
+#endif
+  }
+
+  FASTSEG_PIXEL explicit operator float() const {
+#ifdef __CUDA_ARCH__
+    return __half2float(__ushort_as_half(bits));
+#else
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    float size = exponent ? (1024 + fraction) * 0x1p-25f * (1u << exponent) : fraction * 0x1p-24f;
+    if (exponent == 31) size = fraction ? NAN : INFINITY;
+    return bits >> 15 ? -size : size;
+#endif
+  }
+};
+
+// Neighbouring channels, moved by one instruction.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T lane[N];
+};
+
+// GPU buffers pad their channels to whole packs. CPU buffers do not, and end in spare bytes instead,
+// so that the last lanes may hold anything.
+template <int N, class T>
+FASTSEG_PIXEL Pack<T, N> load(const T* from) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+#else
+  Pack<T, N> pack;
+  std::memcpy(&pack, from, sizeof pack);
+  return pack;
+#endif
+}
+
+}  // namespace fastseg

@@ -1,0 +1,63 @@
+// A frame of integers to the network's input: resize, reorder, normalise and pad in one pass.
+#pragma once
+
+#include "pixels.h"
+
+namespace fastseg {
+
+struct PreprocessJob {
+  Image frame, out;
+  Taps rows, columns;     // the picture covers rows.size x columns.size of `out`; the rest is zero
+  uintptr_t gain, offset; // floats, one for each channel of `out`
+  bool swap_red_and_blue;
+  uintptr_t overflow;     // an int that is set if a value does not fit FP16, or null
+};
+
+template <class In, class Out>
+struct PreprocessPixel {
+  PreprocessJob job;
+
+  FASTSEG_PIXEL float normalised(int n, int y, int x, int channel) const {
+    const int source = job.swap_red_and_blue && channel < 3 ? 2 - channel : channel;
+    float sum = 0;
+    for (int r = 0; r < job.rows.count; ++r) {
+      const In* row = job.frame.at<In>(n, job.rows.first(y) + r, job.columns.first(x)) + source;
+      for (int s = 0; s < job.columns.count; ++s)
+        sum += job.rows.weight(y, r) * job.columns.weight(x, s) * row[s * job.frame.pitch];
+    }
+    return sum * reinterpret_cast<const float*>(job.gain)[channel] +
+           reinterpret_cast<const float*>(job.offset)[channel];
+  }
+
+  FASTSEG_PIXEL void operator()(int n, int y, int x) const {
+    const bool inside = y < job.rows.size && x < job.columns.size;
+    Out* out = job.out.at<Out>(n, y, x);
+    for (int c = 0; c < job.out.pitch; c += 4) {
+      Pack<Out, 4> pack;
+      for (int i = 0; i < 4; ++i) {
+        const float value = inside && c + i < job.out.channels ? normalised(n, y, x, c + i) : 0.0f;
+        if (job.overflow && !(fabsf(value) <= kHalfMax)) *reinterpret_cast<int*>(job.overflow) = 1;
+        pack.lane[i] = Out(value);
+      }
+      if (job.out.pitch % 4 == 0) {
+        *reinterpret_cast<Pack<Out, 4>*>(out + c) = pack;
+      } else {
+        for (int i = 0; i < 4; ++i)
+          if (c + i < job.out.pitch) out[c + i] = pack.lane[i];
+      }
+    }
+  }
+};
+
+template <class Each>
+void dispatch(const PreprocessJob& job, Each each) {
+  const auto run = [&](auto pixel) { each(pixel, job.out.batch, job.out.height, job.out.width); };
+  const bool bytes = job.frame.type == Type::uint8;
+  if (job.out.type == Type::float16) {
+    bytes ? run(PreprocessPixel<uint8_t, Half>{job}) : run(PreprocessPixel<uint16_t, Half>{job});
+  } else {
+    bytes ? run(PreprocessPixel<uint8_t, float>{job}) : run(PreprocessPixel<uint16_t, float>{job});
+  }
+}
+
+}  // namespace fastseg

@@ -1,0 +1,49 @@
+"""An inference engine for semantic segmentation: `fastseg.compile(model).segment(image)`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastseg.errors import (
+    FallbackWarning,
+    FastsegError,
+    InputError,
+    ModelError,
+    OutputError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from fastseg.compiler import CompiledModel, compile
+    from fastseg.painting import overlay
+    from fastseg.preprocess import Preprocess
+    from fastseg.video.stream import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompiledModel",
+    "FallbackWarning",
+    "FastsegError",
+    "InputError",
+    "ModelError",
+    "OutputError",
+    "Preprocess",
+    "Result",
+    "UnsupportedError",
+    "compile",
+    "overlay",
+]
+
+# Imported on first use, so that `fastseg --help` does not wait for torch.
+_MODULES = {
+    "CompiledModel": "compiler",
+    "compile": "compiler",
+    "overlay": "painting",
+    "Preprocess": "preprocess",
+    "Result": "video.stream",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'fastseg' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fastseg.{_MODULES[name]}"), name)

@@ -1,0 +1,100 @@
+"""The network on Triton kernels. Imported only for a GPU, because Triton is slow to import."""
+
+from collections.abc import Iterable
+
+from fastseg.backends import layouts
+from fastseg.backends.base import Backend, Launch, Memory
+from fastseg.ir import Node, Shape, Step, ops
+from fastseg.kernels import conv, epilogue, gate, launch, pointwise
+from fastseg.target import Card
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    handles = (ops.Conv, ops.Deconv, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity)
+
+    def refusal(self, node: Node) -> str | None:
+        return (
+            "no kernel for grouped convolution"
+            if isinstance(node.op, ops.Conv) and node.op.groups > 1
+            else None
+        )
+
+    def scratch_bytes(self, node: Node) -> int:
+        match node.op:
+            case ops.Conv() | ops.Deconv():
+                return self._conv(node, node.op)[2].scratch_bytes
+            case ops.Mean() | ops.Gate():
+                return self._gate(node)[1].scratch_bytes
+        return 0
+
+    def build(self, node: Node, memory: Memory) -> Launch:
+        x, out = memory.buffers[node.inputs[0]].data, memory.buffers[node].data
+        steps = [_step(step, node.unpooled, memory) for step in node.epilogue]
+        match node.op:
+            case ops.Conv() | ops.Deconv():
+                return conv.conv(x, out, *self._conv(node, node.op), steps, memory.scratch, memory.overflow)
+            case ops.Mean() | ops.Gate():
+                return gate.gate(x, out, *self._gate(node), steps, memory.scratch, memory.overflow)
+            case ops.MaxPool(window, stride, padding, dilation):
+                return pointwise.max_pool(x, out, window, stride, padding, dilation, memory.overflow)
+        view = node.op if isinstance(node.op, ops.Resize | ops.Crop) else None
+        read = _step(Step(ops.Add(), node.inputs[0], view), node.shape, memory)
+        return pointwise.pointwise(out, [read, *steps], memory.overflow)
+
+    def prepare(self, launches: Iterable[launch.Launch]) -> None:
+        launch.compile_all(launches)
+
+    @property
+    def _card(self) -> Card:
+        assert self.target.card
+        return self.target.card
+
+    def _conv(
+        self, node: Node, op: ops.Conv | ops.Deconv
+    ) -> tuple[conv.Filter, conv.Geometry, conv.Schedule]:
+        geometry = conv.Geometry(node.shape.n, node.unpooled.hw, node.shape.hw, padding=op.padding)
+        if isinstance(op, ops.Conv):
+            geometry = geometry._replace(stride=op.stride, pool=node.pool.window if node.pool else 1)
+        else:
+            geometry = geometry._replace(upsample=op.stride)
+        dilation = op.dilation if isinstance(op, ops.Conv) else (1, 1)
+
+        def pack() -> conv.Filter:
+            weight = op.weight[None] if isinstance(op, ops.Conv) else layouts.phases(op)
+            device, pitch = self.target.device, self.target.pitch(node.inputs[0].shape.c)
+            return conv.pack(weight.to(device), op.bias.to(device), pitch, dilation, self.dtype)
+
+        weights = self.weights.layer(
+            op.weight, op.bias, ("triton", self.dtype, dilation, geometry.upsample), pack
+        )
+        return weights, geometry, conv.schedule(weights, geometry, self._card)
+
+    def _gate(self, node: Node) -> tuple[gate.Dense | None, gate.Schedule]:
+        dense, x, device = None, node.inputs[0].shape, self.target.device
+        if isinstance(node.op, ops.Gate):
+            weight, bias = node.op.weight, node.op.bias
+            dense = self.weights.layer(
+                weight, bias, "gate", lambda: gate.pack(weight.flatten(1).to(device), bias.to(device))
+            )
+        return dense, gate.schedule(x.n, x.h * x.w, x.c, dense, self._card)
+
+
+def _step(step: Step, shape: Shape, memory: Memory) -> epilogue.Step:
+    if isinstance(step.op, ops.Activation):
+        return epilogue.Step(step.op.kind)
+    assert step.operand
+    source = step.operand.shape
+    sampling = None
+    match step.view:
+        case ops.Resize(mode, origin=origin):
+            steps = layouts.step(step.view, 0, source.h), layouts.step(step.view, 1, source.w)
+            sampling = epilogue.Sampling(
+                mode.removesuffix("-exact"), origin, steps, layouts.centre(step.view)
+            )
+        case ops.Crop(origin):
+            sampling = epilogue.Sampling("crop", origin)
+        case None if (source.n, source.hw) != (shape.n, shape.hw):
+            sampling = epilogue.Sampling("nearest", step=(float(source.h > 1), float(source.w > 1)))
+    kind = "add" if isinstance(step.op, ops.Add) else "mul"
+    return epilogue.Step(kind, memory.buffers[step.operand].data, sampling, source.c < shape.c)

@@ -1,0 +1,85 @@
+"""Preprocessing and the mask on the CUDA C++ kernels, or on the same code compiled for the CPU."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastseg import extension
+from fastseg.backends import layouts
+from fastseg.backends.base import Backend, Launch, Memory
+from fastseg.backends.layouts import Taps
+from fastseg.extension import native
+from fastseg.ir import Node, ops
+
+
+@dataclass(frozen=True)
+class _Job:
+    job: extension.Job
+    device: torch.device
+    tables: list[Tensor]  # the job holds only their addresses
+
+    def __call__(self) -> None:
+        extension.run(self.job, self.device)
+
+
+class NativeBackend(Backend):
+    handles = (ops.Normalise, ops.Mask)
+
+    @property
+    def name(self) -> str:
+        return "cuda" if self.target.card else "c++"
+
+    def refusal(self, node: Node) -> str | None:
+        return self.target.cuda_problem
+
+    def build(self, node: Node, memory: Memory) -> Launch:
+        op, (x,) = node.op, node.inputs
+        tables: list[Tensor] = []
+
+        def address(table: Tensor) -> int:
+            tables.append(table.to(self.target.device))
+            return tables[-1].data_ptr()
+
+        def banded(taps: Taps) -> native.Taps:
+            starts, weights = taps.banded()
+            return native.Taps(address(starts), address(weights), *weights.shape)
+
+        source, out = (extension.image(memory.buffers[value].data, value.shape.c) for value in (x, node))
+        if isinstance(op, ops.Normalise):
+            rows, columns = (banded(Taps.resize(x.shape.hw[i], op.size[i], op.antialias)) for i in (0, 1))
+            gain, offset = (address(torch.tensor(v, dtype=torch.float32)) for v in (op.gain, op.offset))
+            overflow = 0 if memory.overflow is None else memory.overflow.data_ptr()
+            job: extension.Job = native.PreprocessJob(
+                source, out, rows, columns, gain, offset, op.swap_red_and_blue, overflow
+            )
+        else:
+            assert isinstance(op, ops.Mask)
+            rows, columns = (banded(_mask_taps(node, op, axis)) for axis in (0, 1))
+            deconv = self._deconv(op.upsample) if isinstance(op.upsample, ops.Deconv) else native.Deconv()
+            job = native.MaskJob(
+                source, out, rows, columns, deconv, op.classes, op.threshold is not None, op.threshold or 0
+            )
+        return _Job(job, self.target.device, tables)
+
+    def _deconv(self, op: ops.Deconv) -> native.Deconv:
+        def pack() -> list[Tensor]:
+            spare = -len(op.bias) % (
+                8 if len(op.bias) <= 32 else 32
+            )  # the kernel takes up to 32 classes at a time
+            tensors = (layouts.phases(op).permute(0, 3, 4, 2, 1), op.bias)
+            return [F.pad(tensor, (0, spare)).contiguous().to(self.target.device) for tensor in tensors]
+
+        weight, bias = self.weights.layer(op.weight, op.bias, ("mask", op.stride), pack)
+        return native.Deconv(
+            weight.data_ptr(), bias.data_ptr(), len(bias), *op.stride, *weight.shape[1:3], *op.padding
+        )
+
+
+def _mask_taps(node: Node, op: ops.Mask, axis: int) -> Taps:
+    """The model's last resize and the one to the image's size, as one."""
+    to_image = Taps.resize(op.size[axis], node.shape.hw[axis])
+    if isinstance(op.upsample, ops.Resize):
+        return Taps.of(op.upsample, axis, node.inputs[0].shape.hw[axis], op.size[axis]).then(to_image)
+    return to_image

@@ -1,0 +1,34 @@
+"""The `fastseg` command. A subcommand's module is imported once it is chosen, so that help is instant."""
+
+import importlib
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from fastseg.cli.arguments import parser
+from fastseg.errors import FastsegError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    # A kill then unwinds as Ctrl-C does, and leaves no partial file.
+    on_kill = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            importlib.import_module(f"fastseg.cli.{args.command}").main(args)
+    except (FastsegError, MemoryError) as error:
+        print(f"fastseg: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("fastseg: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, on_kill)
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"fastseg: warning: {message}", file=sys.stderr)

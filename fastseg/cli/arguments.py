@@ -1,0 +1,81 @@
+"""The command's arguments."""
+
+import argparse
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import NoReturn
+
+from fastseg import __version__
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HEIGHTxWIDTH, such as 512x1024")
+    return int(match[1]), int(match[2])
+
+
+def numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
+def number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except ZeroDivisionError as error:
+        raise ValueError(text) from error
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def parser() -> Parser:
+    model = Parser(add_help=False)
+    add = model.add_argument_group("model").add_argument
+    add(
+        "--model",
+        default="fcn_resnet50",
+        help="fcn_resnet50 (the default) or fcn_resnet101, both trained on COCO; a segmentation_models_pytorch "
+        "folder or hub id; a .pt2 file; or module:callable",
+    )
+    add(
+        "--weights",
+        type=Path,
+        help="safetensors, a state dict or a Lightning checkpoint to load into the model",
+    )
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add(
+        "--precision",
+        choices=["auto", "fp32", "fp16"],
+        default="auto",
+        help="auto: checked FP16 on a GPU, else FP32",
+    )
+    add("--backend", choices=["auto", "torch"], default="auto", help="torch runs the whole model in PyTorch")
+    add("--strict", action="store_true", help="fail instead of falling back to PyTorch")
+    add = model.add_argument_group("preprocessing, over the model's fastseg.json").add_argument
+    add("--size", type=size, metavar="HxW", help="the size at which the network runs (default: the video's)")
+    add("--mean", type=numbers, metavar="R,G,B", help="default: ImageNet's")
+    add("--std", type=numbers, metavar="R,G,B", help="default: ImageNet's")
+    add("--scale", type=number, help="what pixels are multiplied by first (default: 1/255)")
+    add("--order", choices=["rgb", "bgr"], help="the model's channel order (default: rgb)")
+    add("--classes", type=names, metavar="NAME,NAME", help="the class names")
+
+    top = Parser(prog="fastseg", description="Semantic segmentation on fused kernels.")
+    top.add_argument("--version", action="version", version=f"fastseg {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", parents=[model], help="segment a video, and write the masks over it")
+    run.add_argument("video", help="a video file")
+    run.add_argument(
+        "-o", "--output", help="the overlay video: .mp4, .m4v, .mov or .mkv (default: write nothing)"
+    )
+    commands.add_parser(
+        "explain", parents=[model], help="list the launches from frame to mask, at --size or 512x512"
+    )
+    commands.add_parser("doctor", help="say which devices and backends work, and how to get the others")
+    return top

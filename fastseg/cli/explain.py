@@ -1,0 +1,16 @@
+"""`fastseg explain`."""
+
+from argparse import Namespace
+
+from PIL import Image
+
+from fastseg.cli.model import compiled_model
+
+DEFAULT_SIZE = (512, 512)
+
+
+def main(args: Namespace) -> None:
+    fast = compiled_model(args, need_trained=False)
+    height, width = fast.preprocess.size or DEFAULT_SIZE
+    print(fast.explain(Image.new("RGB", (width, height))))
+    print(f"preprocessing: {fast.preprocess}")

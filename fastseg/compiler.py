@@ -1,0 +1,183 @@
+"""`compile`, and the model that it returns."""
+
+import os
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from fastseg.builder import Builder, Options
+from fastseg.cache import Cache, building
+from fastseg.errors import InputError
+from fastseg.framing import FrameRequest
+from fastseg.images import Frames, as_frames
+from fastseg.ir import Shape
+from fastseg.network import Network
+from fastseg.painting import DEFAULT_PALETTE, Colour
+from fastseg.preprocess import ORDERS, Preprocess
+from fastseg.runner import Runner
+from fastseg.target import Target
+from fastseg.video.stream import Stream
+
+PRECISIONS = ("auto", "fp32", "fp16")
+BACKENDS = ("auto", "torch")
+OUTPUTS = ("mask", "scores")
+MAX_ENGINES = 8
+
+
+def compile(
+    model: nn.Module,
+    example: Any = None,
+    *,
+    device: str | int | torch.device | None = None,
+    precision: Literal["auto", "fp32", "fp16"] = "auto",
+    backend: Literal["auto", "torch"] = "auto",
+    preprocess: Preprocess | None = None,
+    classes: Sequence[str] | None = None,
+    strict: bool = False,
+) -> "CompiledModel":
+    """Compiles a copy of `model`, in evaluation mode. The model itself is not changed.
+
+    Args:
+        example: A tensor or an image to build for now. Otherwise each shape is built when it first arrives.
+        device: By default the model's GPU, else the current GPU, else the CPU.
+        precision: "auto" is FP32 on a CPU. On a GPU it is FP16, with a rerun in FP32 after an overflow.
+        backend: "torch" runs the whole model in PyTorch.
+        preprocess: What the model was trained on, for `segment` and `stream`.
+        classes: The class names.
+        strict: Raise UnsupportedError instead of falling back to PyTorch.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(preprocess, Preprocess | None):
+        raise InputError(f"preprocess must be a fastseg.Preprocess, not {type(preprocess).__name__}")
+    _check_choice("precision", precision, PRECISIONS)
+    _check_choice("backend", backend, BACKENDS)
+    if device is None:
+        on_gpu = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
+        device = next(on_gpu, "cuda" if torch.cuda.is_available() else "cpu")
+    fast = CompiledModel(
+        model, Options(Target.of(device), precision, backend, strict), preprocess or Preprocess(), classes
+    )
+    if example is not None:
+        fast.prepare(example)
+    return fast
+
+
+class CompiledModel:
+    """Made by `fastseg.compile`. Safe to call from several threads; results stay valid after later calls."""
+
+    def __init__(
+        self, model: nn.Module, options: Options, preprocess: Preprocess, classes: Sequence[str] | None
+    ) -> None:
+        with building():
+            self._network = Network(model, options.target.device)
+            full_scale = self._network.probe.own_normalisation()
+        self.target = options.target
+        self.preprocess = preprocess.for_model_that_normalises(full_scale) if full_scale else preprocess
+        self.classes = None if classes is None else tuple(classes)
+        self.palette: Sequence[Colour] = DEFAULT_PALETTE
+        self._builder = Builder(self._network, self.preprocess, options)
+        self._runners: Cache[Shape | FrameRequest, Runner | None] = Cache(MAX_ENGINES)
+
+    @property
+    def device(self) -> torch.device:
+        return self.target.device
+
+    def __call__(self, x: Tensor) -> Any:
+        """What `model.eval()(x)` returns, on the device and in the dtype of `x`."""
+        runner = self._runners.get(_tensor_shape(x), self._builder.runner)
+
+        def take(y: Tensor) -> Tensor:
+            return _copy(y, x.device, x.dtype if y.is_floating_point() else None)
+
+        if runner is None:
+            return tree_map_only(Tensor, take, self._network.eager(x))
+        outputs = zip(runner(x.detach(), take), runner.static.ranks, strict=True)
+        return runner.static.nest([y if rank == 4 else y.flatten(1) for y, rank in outputs])
+
+    def segment(
+        self,
+        image: Any,
+        *,
+        order: Literal["rgb", "bgr"] = "rgb",
+        output: Literal["mask", "scores"] = "mask",
+        threshold: float | None = None,
+    ) -> Any:
+        """The class id of each pixel, at the image's own size.
+
+        Args:
+            image: H x W x C or N x H x W x C in uint8 or uint16, a PIL image, or a path. A tensor gives a
+                tensor on its device; anything else on the host gives a NumPy array.
+            order: "bgr" for frames from OpenCV.
+            output: "scores" gives the model's main output, in FP32, instead.
+            threshold: Gives a mask of 0 and 1 for each class, set where its probability is above this.
+        """
+        frames, request = self._frames(image, order, output, threshold)
+        runner = self._runners.get(request, self._builder.runner)
+        assert runner
+        pixels = frames.pixels
+        dtype = torch.float32 if output == "scores" else None
+
+        def take(y: Tensor) -> Tensor:
+            y = y if runner.static.ranks[0] == 4 else y[:, :, 0, 0]
+            y = y[:, 0] if output == "mask" and y.shape[1] == 1 else y
+            return _copy(y if frames.batched else y[0], pixels.device, dtype)
+
+        (result,) = runner(pixels.permute(0, 3, 1, 2), take)
+        return result.numpy() if frames.to_numpy else result
+
+    def stream(self, source: str | os.PathLike[str]) -> Stream:
+        """A `Result` for each frame of a video file, in order."""
+        grey = self._network.probe.channels == 1
+        return Stream(source, lambda rgb: self.segment(Image.fromarray(rgb) if grey else rgb), self.palette)
+
+    def prepare(self, example: Any) -> None:
+        """Builds now for tensors or images of this shape, so that their first call is fast."""
+        if runner := self._runners.get(self._request(example), self._builder.runner):
+            runner.build()
+
+    def explain(self, example: Any) -> str:
+        """Each launch for a tensor or an image of this shape, what was fused into it, and each fallback."""
+        with building():
+            return self._builder.explain(self._request(example))
+
+    def _frames(
+        self, image: Any, order: str, output: str, threshold: float | None
+    ) -> tuple[Frames, FrameRequest]:
+        _check_choice("order", order, ORDERS)
+        _check_choice("output", output, OUTPUTS)
+        if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
+            raise InputError(f"threshold must be a probability between 0 and 1, not {threshold!r}")
+        frames = as_frames(image, self._network.probe.channels)
+        order = "rgb" if frames.decoded else order
+        return frames, FrameRequest(frames.pixels.shape, frames.pixels.dtype, order, output, threshold)
+
+    def _request(self, example: Any) -> Shape | FrameRequest:
+        if isinstance(example, Tensor) and example.is_floating_point():
+            return _tensor_shape(example)
+        return self._frames(example, "rgb", "mask", None)[1]
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _tensor_shape(x: Any) -> Shape:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise InputError(
+            f"the input must be a floating-point tensor, not {kind}; for an image, call segment()"
+        )
+    if x.ndim != 4 or not x.numel():
+        raise InputError(f"the input must be N x C x H x W and not empty, but its shape is {tuple(x.shape)}")
+    return Shape(*x.shape)
+
+
+def _copy(y: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    return y.to(device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,149 @@
+"""One plan, made real: its memory, its launches and, on a GPU, its CUDA graph."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastseg.backends import Buffer, Memory
+from fastseg.ir import Node, ops
+from fastseg.plan import Layout, Plan
+
+T = TypeVar("T")
+SPARE_BYTES = 64  # the C++ kernels read whole vectors, even at a buffer's last pixel
+
+
+class Engine:
+    """Calls take turns, because they share the arena."""
+
+    def __init__(self, plan: Plan, checked: bool) -> None:
+        """A `checked` engine notices values that do not fit FP16."""
+        self.plan = plan
+        self._device = plan.target.device
+        self._lock = threading.Lock()
+        self._overflow = torch.zeros(1, dtype=torch.int32, device=self._device) if checked else None
+        self._arena = torch.empty(plan.arena_bytes + SPARE_BYTES, dtype=torch.uint8, device=self._device)
+        buffers = {node: self._standing_buffer(node) for node in plan.graph.nodes if not node.inputs}
+        for task in plan.tasks:
+            buffers[task.node] = _buffer(self._arena[task.offset :], plan.layouts[task.node], task.node)
+        self._input = buffers[plan.graph.input].nchw
+        self._outputs = [buffers[output].nchw for output in plan.graph.outputs]
+        self._buffers = buffers  # some launches hold only addresses
+        self._launches = [
+            task.backend.build(task.node, Memory(buffers, self._arena[task.scratch], self._overflow))
+            for task in plan.tasks
+        ]
+        for backend in {task.backend for task in plan.tasks}:
+            backend.prepare(
+                run for task, run in zip(plan.tasks, self._launches, strict=True) if task.backend is backend
+            )
+
+    def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
+        """`take` of each output, or None after an overflow. `take` must copy: the next call reuses the memory.
+
+        `x` is N x C x H x W, with any strides and on any device.
+        """
+        with self._lock:
+            self._input.copy_(x)
+            self._launch_all()
+            if self._overflow is not None and self._overflow.item():
+                self._overflow.zero_()
+                return None
+            return [take(output) for output in self._outputs]
+
+    def _launch_all(self) -> None:
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            for launch in self._launches:
+                launch()
+
+    def _standing_buffer(self, node: Node) -> Buffer:
+        """The input and the constants stay out of the arena, so that their spare channels stay zero."""
+        layout = self.plan.layouts[node]
+        buffer = _buffer(
+            torch.zeros(layout.size + SPARE_BYTES, dtype=torch.uint8, device=self._device), layout, node
+        )
+        if isinstance(node.op, ops.Constant):
+            buffer.nchw.copy_(node.op.value)
+        return buffer
+
+
+class CudaEngine(Engine):
+    def __init__(self, plan: Plan, checked: bool) -> None:
+        super().__init__(plan, checked)
+        self._report = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._reported = self._report.numpy()
+        self._stream = torch.cuda.current_stream()
+        self._launch_all()  # loads the kernels, which a capture must not do
+        if self._overflow is not None:
+            self._overflow.zero_()
+        self._stream.synchronize()
+        foreign = [task.node.op for task in plan.tasks if isinstance(task.node.op, ops.Foreign)]
+        self._graph = _capture(self._launch_all) if all(op.capturable for op in foreign) else None
+
+    def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
+        with self._lock, torch.cuda.device(self._device):
+            stream = torch.cuda.current_stream()
+            if stream != self._stream:
+                self._move_to(stream)
+            self._input.copy_(x)
+            if self._graph:
+                self._graph.replay()
+            else:
+                self._launch_all()
+            results = [take(output) for output in self._outputs]
+            if self._overflow is None:
+                return results
+            stream.synchronize()
+            if self._reported[0]:
+                self._overflow.zero_()
+                return None
+            return results
+
+    def _launch_all(self) -> None:
+        super()._launch_all()
+        if self._overflow is not None:
+            self._report.copy_(self._overflow, non_blocking=True)
+
+    def _move_to(self, stream: torch.cuda.Stream) -> None:
+        """The last call may still be running on the stream that it used."""
+        stream.wait_stream(self._stream)
+        self._stream = stream
+
+    def __del__(self) -> None:
+        # torch reuses freed memory at once on the stream that allocated it, which may not be the last one used.
+        with contextlib.suppress(Exception):
+            self._stream.synchronize()
+
+
+def build(plan: Plan, checked: bool) -> Engine:
+    if plan.target.device.type != "cuda":
+        return Engine(plan, checked)
+    with torch.cuda.device(plan.target.device):
+        return CudaEngine(plan, checked)
+
+
+def _buffer(memory: Tensor, layout: Layout, node: Node) -> Buffer:
+    return Buffer(memory[: layout.size].view(layout.dtype).view(layout.shape), node.shape.c)
+
+
+def _capture(launch: Callable[[], Any]) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, neither synchronises the device nor forbids anything to other threads."""
+    graph = torch.cuda.CUDAGraph()
+    collecting = gc.isenabled()
+    gc.disable()  # a collection could destroy another graph, which would end this capture
+    try:
+        # torch hands out streams from small pools; other threads are least likely to hold one of these.
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                launch()
+            finally:
+                graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
+    return graph

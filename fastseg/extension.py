@@ -1,0 +1,32 @@
+"""The compiled C++ and CUDA module, and tensors as it takes them."""
+
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+try:
+    import fastseg._native as native
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{__file__} has no built extension beside it. In a checkout, install with `pip install -e .`; "
+        "after a plain `pip install .`, start Python in another folder."
+    ) from error
+
+Job: TypeAlias = native.PreprocessJob | native.MaskJob | native.OverlayJob
+
+
+def image(tensor: Tensor, channels: int) -> native.Image:
+    """A contiguous N x H x W x pitch tensor, which the caller keeps alive."""
+    batch, height, width, pitch = tensor.shape
+    kind = native.Type.__members__[str(tensor.dtype).removeprefix("torch.")]
+    return native.Image(tensor.data_ptr(), kind, batch, height, width, channels, pitch)
+
+
+def run(job: Job, device: torch.device) -> None:
+    """On a GPU, this only queues the job on torch's current stream."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            native.run_on_gpu(job, device.index, torch.cuda.current_stream().cuda_stream)
+    else:
+        native.run_on_cpu(job, torch.get_num_threads())

@@ -1,0 +1,92 @@
+"""Puts a network between a frame and a mask, so that all three are one graph."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from fastseg.errors import InputError
+from fastseg.ir import Graph, Node, Pair, Shape, ops
+from fastseg.network import Static
+from fastseg.passes.fuse import logit
+from fastseg.preprocess import Preprocess
+from fastseg.probe import Probe
+
+
+class FrameRequest(NamedTuple):
+    """Everything about a call of `segment` that changes its graph."""
+
+    shape: tuple[int, ...]  # N x H x W x C
+    dtype: torch.dtype
+    order: str
+    output: str
+    threshold: float | None
+
+    @property
+    def frame(self) -> Shape:
+        n, h, w, c = self.shape
+        return Shape(n, c, h, w)
+
+
+class Framing:
+    def __init__(self, probe: Probe, preprocess: Preprocess) -> None:
+        self._probe = probe
+        self._preprocess = preprocess
+        self._first_size: Pair | None = None
+
+    def note_accepted(self, shape: Shape) -> None:
+        """A dense layer fixes only the product of the sides, so a fixed-size model keeps its first size."""
+        self._first_size = self._first_size or shape.hw
+
+    def fit(self, request: FrameRequest) -> tuple[ops.Normalise, Shape]:
+        """How the frame becomes the network's input, and the shape of that."""
+        frame = request.frame
+        normalise = self._preprocess.op(
+            self._preprocess.size or frame.hw, frame.c, request.dtype, request.order
+        )
+        wanted = frame.at(normalise.size)
+        if self._preprocess.size is None and self._first_size and self._is_fixed(frame.at(self._first_size)):
+            return replace(normalise, size=self._first_size), frame.at(self._first_size)
+        padded = self._probe.padded(wanted)
+        if padded is None:
+            raise InputError(
+                f"the model accepts no input of {wanted} or somewhat larger ({self._probe.rejection(wanted)}); "
+                "if it takes one size only, give that as Preprocess(size=...) or --size"
+            )
+        self.note_accepted(padded)
+        if padded != wanted and self._is_fixed(padded):
+            normalise = replace(normalise, size=padded.hw)
+        return normalise, padded
+
+    def wrap(self, network: Static, normalise: ops.Normalise, request: FrameRequest) -> Static:
+        """Keeps the main output alone, so that auxiliary heads are not computed."""
+        source = network.graph.input
+        frame = Node(ops.Input(request.dtype), (), request.frame, "frame")
+        first = Node(normalise, (frame,), source.shape, "frame")
+        (scores,) = (
+            Graph((network.graph.outputs[network.main],)).map(lambda x: first if x is source else x).outputs
+        )
+        rank = network.ranks[network.main]
+        # The part of the output that lies over the picture, not over the padding.
+        size = tuple(math.ceil(scores.shape.hw[i] * normalise.size[i] / source.shape.hw[i]) for i in (0, 1))
+        if request.output == "scores":
+            last = Node(ops.Crop(), (scores,), scores.shape.at((size[0], size[1])), "scores")
+        else:
+            threshold = _threshold(
+                request.threshold, scores.shape.c, self._probe.outcome(source.shape).ending
+            )
+            channels = 1 if threshold is None else scores.shape.c
+            shape = Shape(scores.shape.n, channels, *(request.frame.hw if rank == 4 else (1, 1)))
+            last = Node(ops.Mask(scores.shape.c, (size[0], size[1]), threshold), (scores,), shape, "mask")
+        return Static(Graph((last,)), [rank], lambda outputs: outputs[0], network.weights)
+
+    def _is_fixed(self, shape: Shape) -> bool:
+        return self._probe.accepts(shape) and self._probe.is_fixed(shape)
+
+
+def _threshold(probability: float | None, classes: int, ending: str | None) -> float | None:
+    """The threshold on the model's output, or None for one class for each pixel."""
+    if probability is None and (classes == 1 or ending == "sigmoid"):
+        probability = 0.5
+    return probability if probability is None or ending else logit(probability)

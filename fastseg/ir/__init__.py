@@ -1,0 +1,25 @@
+"""A small typed graph of image operations."""
+
+from fastseg.ir import ops
+from fastseg.ir.graph import Graph, Node, Pool, Readers, Step
+from fastseg.ir.printer import describe, format_graph
+from fastseg.ir.sizes import Binding, Formula, Pair, Shape, Size
+from fastseg.ir.verify import ANCHORS, verify
+
+__all__ = [
+    "ANCHORS",
+    "Binding",
+    "Formula",
+    "Graph",
+    "Node",
+    "Pair",
+    "Pool",
+    "Readers",
+    "Shape",
+    "Size",
+    "Step",
+    "describe",
+    "format_graph",
+    "ops",
+    "verify",
+]

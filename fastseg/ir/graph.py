@@ -1,0 +1,108 @@
+"""Nodes, graphs, and the one driver that rewrites them."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeAlias
+
+from fastseg.ir.ops import Activation, Add, Crop, Input, Mul, Op, Resize
+from fastseg.ir.sizes import Binding, Pair, Shape
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of an epilogue. Add and Mul read `operand`, through `view` if there is one."""
+
+    op: Add | Mul | Activation
+    operand: "Node | None" = None
+    view: Resize | Crop | None = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A max pool over `window` x `window` blocks of a result of `size` pixels that is never stored."""
+
+    window: int
+    size: Pair
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One value: pool(epilogue(op(inputs)))."""
+
+    op: Op
+    inputs: tuple["Node", ...] = field(repr=False)
+    shape: Shape
+    name: str = ""
+    epilogue: tuple[Step, ...] = field(default=(), repr=False)
+    pool: Pool | None = None
+
+    @property
+    def sources(self) -> tuple["Node", ...]:
+        return (*self.inputs, *(step.operand for step in self.epilogue if step.operand))
+
+    @property
+    def unpooled(self) -> Shape:
+        """The shape that the op and its epilogue work at."""
+        return self.shape.at(self.pool.size) if self.pool else self.shape
+
+    def reading(self, new: Mapping["Node", "Node"]) -> "Node":
+        """This node on the replacements of its sources."""
+        if all(new[source] is source for source in self.sources):
+            return self
+        steps = (replace(step, operand=new[step.operand]) if step.operand else step for step in self.epilogue)
+        return replace(self, inputs=tuple(new[x] for x in self.inputs), epilogue=tuple(steps))
+
+
+# A rule gets a node and how many readers each node has. It returns a replacement, or None.
+Readers: TypeAlias = Mapping[Node, int]
+Rule: TypeAlias = Callable[[Node, Readers], Node | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """What its outputs need, and nothing else: a branch that no output reads is not in the graph."""
+
+    outputs: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node after its sources. A stack, because networks are deeper than Python recurses."""
+        done: dict[Node, None] = {}
+        stack = list(reversed(self.outputs))
+        while stack:
+            if waiting := [source for source in stack[-1].sources if source not in done]:
+                stack += reversed(waiting)
+            else:
+                done[stack.pop()] = None
+        return tuple(done)
+
+    @property
+    def input(self) -> Node:
+        return next(node for node in self.nodes if isinstance(node.op, Input))
+
+    def map(self, change: Callable[[Node], Node]) -> "Graph":
+        """The graph with each node changed once, after its sources."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = change(node.reading(new))
+        return Graph(tuple(new[output] for output in self.outputs))
+
+    def static(self, bind: Binding) -> "Graph":
+        return self.map(lambda node: replace(node, op=bind(node.op), shape=bind(node.shape)))
+
+    def rewrite(self, *rules: Rule) -> "Graph":
+        """Visits the nodes in order, and applies the rules to each until none fires."""
+        readers = Counter([*(source for node in self.nodes for source in node.sources), *self.outputs])
+        new: dict[Node, Node] = {}
+        for old in self.nodes:
+            node = old.reading(new)
+            while result := next(filter(None, (rule(node, readers) for rule in rules)), None):
+                if result in node.inputs:
+                    readers[result] -= 1
+                node = result
+            if node is not old:
+                readers[node] += readers[old]
+            new[old] = node
+        return Graph(tuple(new[output] for output in self.outputs))

@@ -1,0 +1,180 @@
+"""The operations. `fastseg.reference` gives each its meaning.
+
+An op says where its output starts, and its node's shape says how far it goes. So a convolution has
+padding at the top and left only, and cropping or padding an op just changes those numbers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from fastseg.ir.sizes import Pair
+
+Interpolation: TypeAlias = Literal["bilinear", "nearest", "nearest-exact"]
+
+
+@dataclass(frozen=True)
+class Input:
+    """The graph's input: FP32 values, or a frame's integers."""
+
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: torch.Tensor
+
+
+class Sliding:
+    """An op that moves a window over its input."""
+
+    window: Pair
+    stride: Pair
+    dilation: Pair
+
+    def reach(self, axis: int, outputs: int) -> int:
+        """How many pixels, padding included, the windows of this many outputs cover."""
+        return (outputs - 1) * self.stride[axis] + (self.window[axis] - 1) * self.dilation[axis] + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Sliding):
+    weight: torch.Tensor  # [out, in / groups, height, width]
+    bias: torch.Tensor
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)  # a negative one skips pixels
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "window", tuple(self.weight.shape[2:]))
+
+
+@dataclass(frozen=True, eq=False)
+class Deconv:
+    """A transposed convolution, less `padding` pixels at the top and left of its output."""
+
+    weight: torch.Tensor  # [out, in, height, width]
+    bias: torch.Tensor
+    stride: Pair
+    padding: Pair
+
+
+@dataclass(frozen=True)
+class MaxPool(Sliding):
+    window: Pair
+    stride: Pair
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The mean of each channel over the whole image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """A dense layer on the channel means: weight @ mean(x) + bias."""
+
+    weight: torch.Tensor  # [out, in, 1, 1]
+    bias: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Resize:
+    """A resize to `size`, of which the output is the part from `origin` on."""
+
+    mode: Interpolation
+    size: Pair
+    align_corners: bool = False
+    scale_factor: tuple[float, float] | None = None  # if given, it places the samples instead of `size`
+    origin: Pair = (0, 0)
+
+
+@dataclass(frozen=True)
+class Crop:
+    """The input from `origin` on. Pixels outside the input are zero, so this pads too."""
+
+    origin: Pair = (0, 0)
+
+
+@dataclass(frozen=True)
+class Flatten:
+    """N x C x H x W to N x CHW."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A copy, broadcast to the node's shape: what carries an epilogue when nothing else can."""
+
+
+@dataclass(frozen=True)
+class Add:
+    pass
+
+
+@dataclass(frozen=True)
+class Mul:
+    pass
+
+
+@dataclass(frozen=True)
+class Activation:
+    kind: Literal["relu", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Normalise:
+    """A frame, resized to `size`, times `gain` plus `offset`, and zero-padded to the node's shape."""
+
+    size: Pair
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+    swap_red_and_blue: bool = False
+    antialias: bool = False
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The best class of each pixel or, with `threshold`, whether each class scores above it.
+
+    The scores are the input, through `upsample` if there is one, cut to `size` and resized bilinearly to
+    the node's shape.
+    """
+
+    classes: int
+    size: Pair
+    threshold: float | None = None
+    upsample: Resize | Deconv | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8 if self.classes <= 256 or self.threshold is not None else torch.int32
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Stands for one of a Foreign node's inputs among its arguments."""
+
+    index: int
+    rank: int
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign:
+    """A PyTorch call that has no op of its own, and why."""
+
+    function: Callable[..., torch.Tensor]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    reason: str
+    capturable: bool = True  # whether a CUDA graph can hold the call
+
+
+Op: TypeAlias = (
+    Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Flatten | Identity
+    | Add | Mul | Activation | Normalise | Mask | Foreign
+)  # fmt: skip

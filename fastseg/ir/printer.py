@@ -1,0 +1,69 @@
+"""Nodes and graphs as text."""
+
+from fastseg.ir import ops
+from fastseg.ir.graph import Graph, Node, Step
+
+
+def format_graph(graph: Graph) -> str:
+    number = {node: f"%{i}" for i, node in enumerate(graph.nodes)}
+    lines = [
+        f"{number[node]}: {node.shape} = {describe(node)} ({', '.join(number[x] for x in node.sources)})"
+        for node in graph.nodes
+    ]
+    return "\n".join([*lines, f"return {', '.join(number[x] for x in graph.outputs)}"])
+
+
+def describe(node: Node) -> str:
+    """The op and everything fused into it, in the order that they run."""
+    parts = [_op(node.op), *(_step(step, node) for step in node.epilogue)]
+    if node.pool:
+        parts.append(f"maxpool {node.pool.window}x{node.pool.window}")
+    return ", ".join(parts)
+
+
+def _pair(word: str, pair: tuple[int, int]) -> str:
+    if pair == (1, 1):
+        return ""
+    return f" {word} {pair[0]}" + (f"x{pair[1]}" if pair[0] != pair[1] else "")
+
+
+def _op(op: ops.Op) -> str:
+    match op:
+        case ops.Conv(weight, _, stride, _, dilation, groups):
+            options = (
+                _pair("stride", stride) + _pair("dilation", dilation) + _pair("groups", (groups, groups))
+            )
+            return f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
+        case ops.Deconv(weight, _, stride):
+            return f"deconv {weight.shape[2]}x{weight.shape[3]}{_pair('stride', stride)}"
+        case ops.MaxPool(window, stride):
+            return f"maxpool {window[0]}x{window[1]}{_pair('stride', stride)}"
+        case ops.Gate():
+            return "mean, conv 1x1"
+        case ops.Resize(mode):
+            return f"{mode} resize"
+        case ops.Activation(kind):
+            return kind
+        case ops.Identity():
+            return "copy"
+        case ops.Normalise():
+            return "preprocess"
+        case ops.Mask(threshold=threshold, upsample=upsample):
+            return (f"{_op(upsample)}, " if upsample else "") + (
+                "argmax" if threshold is None else "threshold"
+            )
+        case ops.Foreign(function):
+            return str(function)
+    return type(op).__name__.lower()
+
+
+def _step(step: Step, node: Node) -> str:
+    if step.operand is None:
+        return _op(step.op)
+    if isinstance(step.operand.op, ops.Constant):
+        operand = "constant"
+    elif step.operand.shape.hw == (1, 1) != node.unpooled.hw:
+        operand = "pooled" if isinstance(step.op, ops.Add) else "gate"
+    else:
+        operand = "map" if step.operand.shape.c < node.shape.c else "skip"
+    return f"{_op(step.op)} {operand}" + (f" ({_op(step.view)})" if step.view else "")

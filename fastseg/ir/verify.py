@@ -1,0 +1,67 @@
+"""Checks a static graph, so that a faulty pass fails here and not as a stray write on a GPU."""
+
+from collections.abc import Iterator
+
+from fastseg.ir import ops
+from fastseg.ir.graph import Graph, Node
+from fastseg.ir.printer import describe
+from fastseg.ir.sizes import Shape
+
+# The ops whose kernels apply an epilogue.
+ANCHORS = (ops.Conv, ops.Deconv, ops.Gate, ops.Mean, ops.Resize, ops.Crop, ops.Identity)
+
+
+def verify(graph: Graph) -> None:
+    if sum(isinstance(node.op, ops.Input) for node in graph.nodes) != 1:
+        raise AssertionError("a graph has exactly one input")
+    for node in graph.nodes:
+        for holds, rule in _conditions(node):
+            if not holds:
+                raise AssertionError(f"{node.name} ({describe(node)}, {node.shape}): {rule}")
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return all(side in (1, wanted) for side, wanted in zip(shape, to, strict=True))
+
+
+def _conditions(node: Node) -> Iterator[tuple[bool, str]]:
+    op, shape, inputs = node.op, node.unpooled, [x.shape for x in node.inputs]
+    yield all(type(side) is int and side > 0 for side in shape), "sizes must be positive integers"
+    arity = {ops.Input: 0, ops.Constant: 0, ops.Add: 2, ops.Mul: 2, ops.Foreign: len(inputs)}
+    yield len(inputs) == arity.get(type(op), 1), "wrong number of inputs"
+    yield _fits(op, inputs, shape), f"the shape does not follow from {', '.join(map(str, inputs))}"
+    yield not node.epilogue or isinstance(op, ANCHORS), "this op takes no epilogue"
+    for step in node.epilogue:
+        yield isinstance(step.op, ops.Activation) == (step.operand is None), "only Add and Mul have operands"
+        if step.operand:
+            seen = step.operand.shape.at(shape.hw) if step.view else step.operand.shape
+            yield _broadcasts(seen, shape), f"the operand {seen} does not broadcast"
+    if node.pool:
+        yield isinstance(op, ops.Conv), "only a convolution takes a pool"
+        for pooled, size in zip(node.shape.hw, shape.hw, strict=True):
+            yield (pooled - 1) * node.pool.window < size, "a pool window is empty"
+
+
+def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
+    match op, inputs:
+        case ops.Constant(value), _:
+            return tuple(value.shape) == shape
+        case ops.Conv(weight, bias) | ops.Deconv(weight, bias) | ops.Gate(weight, bias), [x]:
+            groups = op.groups if isinstance(op, ops.Conv) else 1
+            return (x.n, x.c, shape.c, shape.c) == (shape.n, weight.shape[1] * groups, len(weight), len(bias))
+        case ops.Add() | ops.Mul() | ops.Identity(), _:
+            return all(_broadcasts(x, shape) for x in inputs)
+        case ops.Activation(), [x]:
+            return x == shape
+        case ops.Mean(), [x]:
+            return x.at((1, 1)) == shape
+        case ops.Flatten(), [x]:
+            return shape == (x.n, x.c * x.h * x.w, 1, 1)
+        case ops.Resize(size=size, origin=origin), [x]:
+            inside = all(0 <= o <= full - part for o, full, part in zip(origin, size, shape.hw, strict=True))
+            return inside and x[:2] == shape[:2]
+        case ops.Crop() | ops.MaxPool() | ops.Normalise(), [x]:
+            return x[:2] == shape[:2]
+        case ops.Mask(classes, _, threshold), [x]:
+            return shape[:2] == (x.n, 1 if threshold is None else classes)
+    return True

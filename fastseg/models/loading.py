@@ -1,0 +1,106 @@
+"""Finds the model that `--model` names."""
+
+import contextlib
+import io
+import pkgutil
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastseg.errors import ModelError, one_line
+from fastseg.models.card import FILE_NAME, ModelCard, read_card
+from fastseg.models.weights import load_weights, read_weights
+
+BUILT_IN = ("fcn_resnet50", "fcn_resnet101")
+
+
+def load_model(
+    name: str, weights: Path | None = None, need_trained: bool = True
+) -> tuple[nn.Module, ModelCard]:
+    """Without `need_trained`, a built-in model downloads nothing and keeps random weights."""
+    state = read_weights(weights) if weights else None
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # libraries print as they load
+            model, card = _torchvision(name, state, need_trained) if name in BUILT_IN else _find(name)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"cannot load the model {name}: {one_line(error)}") from error
+    if state is not None:
+        load_weights(model, state)
+    return model, card
+
+
+def _find(name: str) -> tuple[nn.Module, ModelCard]:
+    path = Path(name)
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise ModelError(f"{name} is not a segmentation_models_pytorch folder: it has no config.json")
+        return _segmentation_models(path)
+    if path.is_file() and path.suffix.lower() == ".pt2":
+        with path.open("rb") as file:
+            return torch.export.load(file).module(), read_card(path.parent)
+    if re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return _imported(name), ModelCard()
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
+        return _segmentation_models(_download(name))
+    raise ModelError(
+        f"unknown model {name!r}: give {', '.join(BUILT_IN)}, a segmentation_models_pytorch folder or hub id, "
+        "a .pt2 file, or module:callable (with --weights for a checkpoint)"
+    )
+
+
+def _torchvision(
+    name: str, state: Mapping[str, Any] | None, need_trained: bool
+) -> tuple[nn.Module, ModelCard]:
+    from torchvision.models import get_model, get_model_weights
+
+    coco = get_model_weights(name).DEFAULT
+    if state is None:
+        model = get_model(name, weights=coco if need_trained else None, weights_backbone=None)
+        return model, ModelCard(classes=coco.meta["categories"])
+    head = next(
+        (value for key, value in state.items() if key.endswith("classifier.4.bias")), coco.meta["categories"]
+    )
+    model = get_model(
+        name,
+        weights_backbone=None,
+        num_classes=len(head),
+        aux_loss=any("aux_classifier" in key for key in state),
+    )
+    return model, ModelCard()
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(repository, allow_patterns=["config.json", "model.safetensors", FILE_NAME])
+        )
+    except Exception as error:
+        raise ModelError(
+            f"unknown model {repository!r}: it is no folder, and the hub says: {one_line(error)}"
+        ) from error
+
+
+def _segmentation_models(folder: Path) -> tuple[nn.Module, ModelCard]:
+    card = read_card(folder)
+    import segmentation_models_pytorch as smp
+
+    # The folder's weights replace the encoder's, so those need not be downloaded.
+    return smp.from_pretrained(str(folder), encoder_weights=None), card
+
+
+def _imported(name: str) -> nn.Module:
+    sys.path.insert(0, "")  # as `python -m` does
+    found = pkgutil.resolve_name(name)
+    model = found if isinstance(found, nn.Module) else found()
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"{name} gives a {type(model).__name__}, not a torch.nn.Module")
+    return model

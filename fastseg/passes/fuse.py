@@ -1,0 +1,95 @@
+"""Rules that make one launch of several nodes.
+
+The three fusions are not rules of their own. Each is what `fuse_epilogue` leaves of a pattern:
+
+    conv-ReLU-pool       pool(relu(conv(x) + skip))
+    skip-add-upsample    deconv(y) + crop(skip), or conv(x) + resize(y)
+    attention-multiply   conv(x) * gate(mean(y)) + resize(y), or conv(x) * resize(map) + gate(mean(x))
+"""
+
+import math
+from dataclasses import replace
+
+from fastseg.ir import ANCHORS, Node, Pool, Readers, Step, ops
+from fastseg.passes.fold import is_dense
+
+MAX_GATE_CHANNELS = 256  # one block of the gate kernel holds all of its outputs
+POOL_WINDOWS = (2, 4, 8)  # whole windows must fill a tile of the convolution
+
+
+def fuse_gate(node: Node, readers: Readers) -> Node | None:
+    """dense(mean(x)) in one launch."""
+    match node:
+        case Node(ops.Conv(weight, bias), (Node(ops.Mean()) as mean,)) if readers[mean] == 1 and is_dense(
+            node
+        ):
+            if node.shape.c <= MAX_GATE_CHANNELS:
+                return replace(node, op=ops.Gate(weight, bias), inputs=mean.inputs)
+    return None
+
+
+def fuse_mask(node: Node, readers: Readers) -> Node | None:
+    """mask(upsample(x)) from x, and sigmoid(x) > t as x > logit(t)."""
+    match node:
+        case Node(ops.Mask(upsample=None) as mask, (x,), shape):
+            match x.op:
+                case ops.Resize():
+                    return replace(node, op=replace(mask, upsample=x.op), inputs=x.inputs)
+                # A resized mask blends four deconvolved pixels into each of its own. Past that much work,
+                # the deconvolution's output is the coarse one, and is better stored.
+                case ops.Deconv() if mask.size == shape.hw or 4 * math.prod(shape.hw) <= math.prod(mask.size):
+                    return replace(node, op=replace(mask, upsample=x.op), inputs=x.inputs)
+                case ops.Activation("sigmoid") if mask.threshold is not None and mask.size == shape.hw:
+                    if 0 < mask.threshold < 1:
+                        return replace(
+                            node, op=replace(mask, threshold=logit(mask.threshold)), inputs=x.inputs
+                        )
+    return None
+
+
+def fuse_epilogue(node: Node, readers: Readers) -> Node | None:
+    """An add, a product or an activation runs in the kernel that makes one of its inputs."""
+    if not isinstance(node.op, ops.Add | ops.Mul | ops.Activation):
+        return None
+
+    def can_carry(x: Node) -> bool:
+        # Both activations rise, so they commute with a max pool.
+        in_order = x.pool is None or isinstance(node.op, ops.Activation)
+        return isinstance(x.op, ANCHORS) and readers[x] == 1 and x.shape == node.shape and in_order
+
+    # A bare view is the worst carrier, because the other input's kernel can read through it for nothing.
+    x, *others = sorted(
+        node.inputs, key=lambda x: (not can_carry(x), _is_view(x), not isinstance(x.op, ops.Deconv))
+    )
+    carrier = x if can_carry(x) else Node(ops.Identity(), (x,), node.shape, node.name)
+    step = _step(node.op, others[0], node) if others else Step(node.op)
+    return replace(carrier, epilogue=(*carrier.epilogue, step))
+
+
+def fuse_pool(node: Node, readers: Readers) -> Node | None:
+    """A max pool whose windows do not overlap runs on the convolution's tile."""
+    match node:
+        case Node(ops.MaxPool(window, stride, (0, 0), (1, 1)), (Node(ops.Conv(), pool=None) as conv,)):
+            if readers[conv] == 1 and window == stride and window[0] == window[1] in POOL_WINDOWS:
+                return replace(conv, shape=node.shape, pool=Pool(window[0], conv.shape.hw))
+    return None
+
+
+def logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
+
+
+def _is_view(x: Node) -> bool:
+    return isinstance(x.op, ops.Resize | ops.Crop) and not x.epilogue
+
+
+def _step(op: ops.Add | ops.Mul | ops.Activation, operand: Node, node: Node) -> Step:
+    if (
+        isinstance(operand.op, ops.Resize | ops.Crop)
+        and _is_view(operand)
+        and operand.shape.hw == node.shape.hw
+    ):
+        (source,) = operand.inputs
+        broadcast = isinstance(operand.op, ops.Resize) and source.shape.hw == (1, 1)
+        return Step(op, source, None if broadcast else operand.op)
+    return Step(op, operand)

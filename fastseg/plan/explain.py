@@ -1,0 +1,59 @@
+"""A plan as text: each launch, what was fused into it, and each fallback with its cause."""
+
+from collections import Counter
+
+import torch
+
+from fastseg.ir import Node, describe, ops
+from fastseg.plan.planner import Plan
+
+FUSIONS = ("conv-ReLU-pool", "skip-add-upsample", "attention-multiply")
+
+
+def fusions(node: Node) -> list[str]:
+    """Which of FUSIONS the node is an instance of. The first counts a ReLU or a pool alone too."""
+    adds = [step for step in node.epilogue if isinstance(step.op, ops.Add)]
+    products = [step.operand for step in node.epilogue if isinstance(step.op, ops.Mul) and step.operand]
+    has_relu = any(step.op == ops.Activation("relu") for step in node.epilogue)
+    found = (
+        isinstance(node.op, ops.Conv) and (has_relu or node.pool),
+        any(
+            isinstance(node.op, ops.Deconv | ops.Resize) or isinstance(step.view, ops.Resize) for step in adds
+        ),
+        any(not isinstance(operand.op, ops.Constant) for operand in products),
+    )
+    return [name for name, present in zip(FUSIONS, found, strict=True) if present]
+
+
+def fallbacks(plan: Plan) -> list[str]:
+    """One line for each cause."""
+    names: dict[str, list[str]] = {}
+    for task in plan.tasks:
+        if task.fallback:
+            names.setdefault(task.fallback, []).append(task.node.name)
+    return [
+        f"{first}{f' and {len(rest)} more' if rest else ''}: {cause}"
+        for cause, (first, *rest) in names.items()
+    ]
+
+
+def explain(plan: Plan) -> str:
+    rows = [("#", "layer", "output", "backend", "work", "fusion")]
+    for i, task in enumerate(plan.tasks, 1):
+        node = task.node
+        rows.append(
+            (str(i), node.name, str(node.shape), task.backend.name, describe(node), ", ".join(fusions(node)))
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    counts = Counter(name for task in plan.tasks for name in fusions(task.node))
+    precision = "FP16" if plan.dtype == torch.float16 else "FP32"
+    return "\n".join(
+        [
+            *table,
+            "",
+            f"{len(plan.tasks)} launches on {plan.target} in {precision}, in an arena of {plan.arena_bytes / 2**20:.1f} MiB",
+            "fusions: " + (", ".join(f"{counts[name]} {name}" for name in FUSIONS if counts[name]) or "none"),
+            *([f"fallback to PyTorch: {line}" for line in fallbacks(plan)] or ["fallbacks: none"]),
+        ]
+    )

@@ -1,0 +1,145 @@
+"""What each op means, in plain FP32 torch on N x C x H x W tensors: the oracle for passes and kernels."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastseg.ir import Graph, Node, Pair, Shape, Step, ops
+
+
+def run(graph: Graph, x: Tensor) -> list[Tensor]:
+    values = {graph.input: x}
+    for node in graph.nodes:
+        if node not in values:
+            values[node] = evaluate(node, values)
+    return [values[output] for output in graph.outputs]
+
+
+def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
+    y = apply(node.op, [values[x] for x in node.inputs], node.unpooled)
+    for step in node.epilogue:
+        y = apply(step.op, [y, operand(step, values, node.unpooled)] if step.operand else [y], node.unpooled)
+    return pool(node, y)
+
+
+def operand(step: Step, values: Mapping[Node, Tensor], shape: Shape) -> Tensor:
+    """What an epilogue's step adds to, or multiplies with, a result of this shape."""
+    assert step.operand
+    return apply(step.view, [values[step.operand]], shape) if step.view else values[step.operand]
+
+
+def pool(node: Node, y: Tensor) -> Tensor:
+    if node.pool is None:
+        return y
+    window = (node.pool.window, node.pool.window)
+    return apply(ops.MaxPool(window, window), [y], node.shape)
+
+
+def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
+    match op, inputs:
+        case ops.Constant(value), []:
+            return value
+        case ops.Conv(), [x]:
+            x, padding = _padded(x, op, shape.hw, 0.0)
+            return _convolve(x, op.weight, op.bias, op.stride, padding, op.dilation, groups=op.groups)
+        case ops.Deconv(weight, bias, stride, padding), [x]:
+            full = _convolve(x, weight.transpose(0, 1), None, stride, transposed=True)
+            return _window(full, padding, shape.hw) + bias[:, None, None]
+        case ops.MaxPool(window, stride, _, dilation), [x]:
+            x, padding = _padded(x, op, shape.hw, -math.inf)
+            return F.max_pool2d(x, window, stride, padding, dilation)
+        case ops.Mean(), [x]:
+            return x.mean((2, 3), keepdim=True)
+        case ops.Gate(weight, bias), [x]:
+            return _convolve(x.mean((2, 3), keepdim=True), weight, bias)
+        case ops.Resize(), [x]:
+            return _window(_resize(x, op), op.origin, shape.hw)
+        case ops.Crop(origin), [x]:
+            return _window(x, origin, shape.hw)
+        case ops.Flatten(), [x]:
+            return x.reshape(shape)
+        case ops.Identity(), [x]:
+            return x.expand(shape)
+        case ops.Add(), [a, b]:
+            return a + b
+        case ops.Mul(), [a, b]:
+            return a * b
+        case ops.Activation(kind), [x]:
+            return x.relu() if kind == "relu" else x.sigmoid()
+        case ops.Normalise(), [frame]:
+            return _window(_normalise(frame, op), (0, 0), shape.hw)
+        case ops.Mask(_, size, threshold, upsample), [x]:
+            scores = apply(upsample or ops.Crop(), [x], shape.at(size))
+            scores = F.interpolate(scores, shape.hw, mode="bilinear", align_corners=False)
+            return (scores.argmax(1, keepdim=True) if threshold is None else scores > threshold).to(op.dtype)
+        case ops.Foreign(function, args, kwargs), _:
+            named = {name: _argument(value, inputs) for name, value in kwargs}
+            return function(*_argument(args, inputs), **named).reshape(shape)
+    raise AssertionError(f"{type(op).__name__} on {len(inputs)} inputs has no meaning")
+
+
+def _window(x: Tensor, origin: Pair, size: Pair, fill: float = 0.0) -> Tensor:
+    (top, left), (height, width) = origin, size
+    margins = [-left, left + width - x.shape[3], -top, top + height - x.shape[2]]
+    if max(margins) > 0:
+        x = F.pad(x, [max(margin, 0) for margin in margins], value=fill)
+    return x.narrow(2, max(top, 0), height).narrow(3, max(left, 0), width)
+
+
+def is_symmetric(op: ops.Conv | ops.MaxPool, size: Pair, out: Pair) -> bool:
+    """Whether the same padding on both sides, which is all that torch offers, gives `out` windows."""
+    spare = [size[axis] + 2 * op.padding[axis] - op.reach(axis, out[axis]) for axis in (0, 1)]
+    return all(op.padding[axis] >= 0 and 0 <= spare[axis] < op.stride[axis] for axis in (0, 1))
+
+
+def _padded(x: Tensor, op: ops.Conv | ops.MaxPool, out: Pair, fill: float) -> tuple[Tensor, Pair]:
+    if is_symmetric(op, (x.shape[2], x.shape[3]), out):
+        return x, op.padding
+    return _window(x, (-op.padding[0], -op.padding[1]), (op.reach(0, out[0]), op.reach(1, out[1])), fill), (
+        0,
+        0,
+    )
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair = (1, 1),
+    padding: Pair = (0, 0),
+    dilation: Pair = (1, 1),
+    transposed: bool = False,
+    groups: int = 1,
+) -> Tensor:
+    # This form takes "no TF32" as its last argument; the public ones read it from a flag shared by all threads.
+    geometry = (stride, padding, dilation, transposed, (0, 0), groups)
+    return torch._convolution(x, weight, bias, *geometry, False, False, True, False)
+
+
+def _resize(x: Tensor, op: ops.Resize) -> Tensor:
+    size = None if op.scale_factor else op.size
+    return F.interpolate(
+        x, size, op.scale_factor, op.mode, op.align_corners if op.mode == "bilinear" else None
+    )
+
+
+def _normalise(frame: Tensor, op: ops.Normalise) -> Tensor:
+    x = F.interpolate(frame.float(), op.size, mode="bilinear", align_corners=False, antialias=op.antialias)
+    channels = list(x.split(1, dim=1))
+    if op.swap_red_and_blue:
+        channels[0], channels[2] = channels[2], channels[0]
+    return torch.cat(
+        [c * gain + offset for c, gain, offset in zip(channels, op.gain, op.offset, strict=True)], 1
+    )
+
+
+def _argument(value: Any, inputs: list[Tensor]) -> Any:
+    if isinstance(value, ops.Argument):
+        # A contiguous copy, because the call may view it or write to it.
+        x = inputs[value.index].clone(memory_format=torch.contiguous_format)
+        return x.view(x.shape[: value.rank])
+    return [_argument(item, inputs) for item in value] if isinstance(value, tuple) else value

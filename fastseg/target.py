@@ -1,0 +1,63 @@
+"""What a plan is made for. Nothing below the engine asks a live device anything."""
+
+import importlib.util
+from dataclasses import dataclass
+
+import torch
+
+from fastseg.errors import InputError, one_line
+from fastseg.extension import native
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_memory: int  # the most that one block can have, in bytes
+
+
+@dataclass(frozen=True)
+class Target:
+    """A card with the CPU as its device runs the GPU plan in Triton's interpreter."""
+
+    device: torch.device
+    card: Card | None = None
+    triton_problem: str | None = None  # why the Triton kernels cannot run here
+    cuda_problem: str | None = None  # why the CUDA C++ kernels cannot
+
+    @staticmethod
+    def of(wanted: str | int | torch.device) -> "Target":
+        try:
+            device = torch.device(wanted)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(f"{wanted!r} is not a device: {one_line(error)}") from error
+        if device.type == "cpu":
+            return Target(torch.device("cpu"))
+        if device.type != "cuda":
+            raise InputError(f"fastseg runs on 'cpu' and 'cuda', not on '{device}'")
+        if (device.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
+            raise InputError(f"the device '{device}' is not available; `fastseg doctor` says why")
+        index = torch.cuda.current_device() if device.index is None else device.index
+        with torch.cuda.device(index):
+            found = torch.cuda.get_device_properties(index)
+            cuda_problem = native.gpu_problem(index) or None
+        capability = 10 * found.major + found.minor
+        shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        card = Card(found.name, capability, found.multi_processor_count, shared_memory)
+        return Target(torch.device("cuda", index), card, _triton_problem(card), cuda_problem)
+
+    def pitch(self, channels: int) -> int:
+        """How far apart the pixels of an activation lie. GPU kernels move whole vectors of 4 or 8."""
+        if self.card is None:
+            return channels
+        return 4 if channels <= 4 else channels + -channels % 8
+
+    def __str__(self) -> str:
+        return f"{self.device} ({self.card.name})" if self.card else str(self.device)
+
+
+def _triton_problem(card: Card) -> str | None:
+    if card.capability < 80:
+        return f"the Triton kernels need sm_80 or later, and this card is sm_{card.capability}"
+    return None if importlib.util.find_spec("triton") else "Triton is not installed (pip install triton)"

@@ -1,0 +1,260 @@
+"""Convolution and transposed convolution as one implicit GEMM: [pixels, taps x channels] @ weights."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import epilogue, tiles
+from .epilogue import apply_steps, locate, store
+from .launch import Launch, kernel, lanes
+from .split import arrives_last, read_part
+
+
+class Filter(NamedTuple):
+    """Packed weights, the same for every image size.
+
+    The sum goes over `rows` x `runs` runs of `run` values that lie side by side in the input. Without
+    dilation a whole row of taps is one run, which is what makes three-channel layers efficient.
+    """
+
+    weight: Tensor  # [phase, output channel, steps x step], zero-padded
+    bias: Tensor
+    channels: int
+    rows: int
+    columns: int
+    runs: int
+    run: int
+    step: int
+    dilation: tuple[int, int]
+
+    @property
+    def steps(self) -> int:
+        return self.weight.shape[2] // self.step
+
+
+class Geometry(NamedTuple):
+    """With `upsample`, this is a transposed convolution, and `padding` is cut from its output."""
+
+    batch: int
+    size: tuple[int, int]  # of the result, before any pool
+    out_size: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    upsample: tuple[int, int] | None = None
+    pool: int = 1
+
+    @property
+    def cells(self) -> tuple[int, int]:
+        """The grid that one phase covers: pool windows, or every `upsample`th pixel."""
+        down, across = self.upsample or (1, 1)
+        return math.ceil(self.out_size[0] / down), math.ceil(self.out_size[1] / across)
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * math.prod(self.cells) * self.pool**2
+
+    @property
+    def phases(self) -> int:
+        return math.prod(self.upsample or (1, 1))
+
+
+def pack(weight: Tensor, bias: Tensor, pitch: int, dilation: tuple[int, int], dtype: torch.dtype) -> Filter:
+    """`weight` is [phase, out, in, rows, columns]; a plain convolution has one phase."""
+    phases, channels, inputs, rows, columns = weight.shape
+    runs = 1 if dilation[1] == 1 else columns
+    run = columns // runs * pitch
+    step = tiles.depth(run, dtype.itemsize)
+    spare = -channels % tiles.WIDEST
+    taps = F.pad(weight.to(dtype).permute(0, 1, 3, 4, 2), (0, pitch - inputs))
+    packed = F.pad(taps.reshape(phases, channels, rows * runs, run), (0, -run % step, 0, 0, 0, spare))
+    return Filter(
+        packed.flatten(2).contiguous(),
+        F.pad(bias, (0, spare)),
+        channels,
+        rows,
+        columns,
+        runs,
+        run,
+        step,
+        dilation,
+    )
+
+
+class Schedule(NamedTuple):
+    tile: tiles.Tile
+    splits: int
+    blocks: int  # for each split
+    alternatives: tuple[tiles.Tile, ...] = ()
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * self.splits * self.blocks * self.tile.pixels * self.tile.channels if self.splits > 1 else 0
+
+
+def schedule(weights: Filter, geometry: Geometry, card: tiles.Card) -> Schedule:
+    menu = tiles.menu(weights.channels, weights.weight.itemsize, weights.step, card)
+    tile = tiles.choose(menu, geometry.pixels * geometry.phases, weights.channels, card)
+    blocks = tile.blocks(geometry.pixels, weights.channels) * geometry.phases
+    others = tuple(other for other in menu if other != tile)
+    return Schedule(tile, tiles.splits(tile, blocks, weights.steps, card), blocks, others)
+
+
+def conv(
+    x: Tensor,
+    out: Tensor,
+    weights: Filter,
+    geometry: Geometry,
+    plan: Schedule,
+    steps: Sequence[epilogue.Step],
+    scratch: Tensor,
+    overflow: Tensor | None,
+) -> Launch:
+    (in_vectors, in_lanes), (out_vectors, out_lanes) = lanes(x), lanes(out)
+    operands, names = epilogue.arguments(steps)
+    counters = torch.zeros(plan.blocks if plan.splits > 1 else 1, dtype=torch.int32, device=x.device)
+    args = (
+        x, weights.weight, weights.bias, out, operands, scratch.view(torch.float32), counters, overflow,
+        *x.shape[:3], in_vectors, *geometry.size, *geometry.cells, out_vectors,
+        *(geometry.upsample or geometry.stride), *geometry.padding, *weights.dilation,
+        weights.rows, weights.columns, weights.runs, weights.run // in_lanes, weights.weight.shape[1], plan.splits,
+    )  # fmt: skip
+
+    def constants(tile: tiles.Tile) -> dict[str, Any]:
+        return {
+            "STEPS": names,
+            "POOL": geometry.pool,
+            "TRANSPOSED": geometry.upsample is not None,
+            "IN_LANES": in_lanes,
+            "OUT_LANES": out_lanes,
+            "PIXELS": tile.pixels,
+            "CHANNELS": tile.channels,
+            "STEP": weights.step,
+            "SPLITTABLE": tile.splittable,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+        }
+
+    grid = (plan.blocks // geometry.phases, plan.splits, geometry.phases)
+    return Launch(conv_kernel, grid, args, constants(plan.tile), tuple(map(constants, plan.alternatives)))
+
+
+@kernel
+def conv_kernel(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, operands: tl.tuple,
+    parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
+    batch: tl.int32, in_height: tl.int32, in_width: tl.int32, in_vectors: tl.int32,
+    height: tl.int32, width: tl.int32, cells_y: tl.int32, cells_x: tl.int32, out_vectors: tl.int32,
+    stride_y: tl.int32, stride_x: tl.int32, pad_y: tl.int32, pad_x: tl.int32,
+    dilation_y: tl.int32, dilation_x: tl.int32,
+    rows: tl.int32, columns: tl.int32, runs: tl.int32, run_vectors: tl.int32, filters: tl.int32, splits: tl.int32,
+    STEPS: tl.constexpr, POOL: tl.constexpr, TRANSPOSED: tl.constexpr, IN_LANES: tl.constexpr,
+    OUT_LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr,
+    SPLITTABLE: tl.constexpr,
+) -> None:  # fmt: skip
+    in_pitch, out_pitch, run = in_vectors * IN_LANES, out_vectors * OUT_LANES, run_vectors * IN_LANES
+    channel_tiles = tl.cdiv(out_pitch, CHANNELS)
+    first = tl.program_id(0) // channel_tiles * PIXELS
+    c = tl.program_id(0) % channel_tiles * CHANNELS + tl.arange(0, CHANNELS)
+
+    # The pixels of one pool window are neighbours in the tile.
+    pixel = first + tl.arange(0, PIXELS)
+    n, row, column = locate(pixel // (POOL * POOL), cells_y, cells_x)
+    if TRANSPOSED:
+        # Output pixels a whole stride apart use the same taps: each such phase is a small convolution.
+        phase_y, phase_x = tl.program_id(2) // stride_x, tl.program_id(2) % stride_x
+        top = row + ((phase_y + pad_y) // stride_y - rows + 1)
+        left = column + ((phase_x + pad_x) // stride_x - columns + 1)
+        row, column = row * stride_y + phase_y, column * stride_x + phase_x
+        filter_ = ((phase_y + pad_y) % stride_y * stride_x + (phase_x + pad_x) % stride_x) * filters + c
+    else:
+        row, column = row * POOL + pixel // POOL % POOL, column * POOL + pixel % POOL
+        top, left = row * stride_y - pad_y, column * stride_x - pad_x
+        filter_ = c
+    if TRANSPOSED or POOL > 1:
+        valid = (n < batch) & (row < height) & (column < width)
+        pixel = (n * height + row) * width + column
+    else:
+        valid = pixel < batch * height * width
+
+    steps_per_run = tl.cdiv(run, STEP)
+    steps = rows * runs * steps_per_run
+    begin, end = 0, steps
+    if SPLITTABLE:
+        begin, end = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
+    line = in_width * in_pitch
+    k = tl.arange(0, STEP)
+    along = (left * in_pitch)[:, None] + k[None, :]
+    start = ((n * in_height + top) * line)[:, None] + along
+    top = tl.where(valid, top, in_height)  # a pixel that does not exist reads nothing
+    weight += (filter_ * (steps * STEP))[:, None] + k[None, :]
+
+    y = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    part, s, r = begin % steps_per_run, begin // steps_per_run % runs, begin // steps_per_run // runs
+    for i in range(begin, end):
+        dy, dx = r * dilation_y, s * dilation_x * in_pitch + part * STEP
+        inside = ((top + dy >= 0) & (top + dy < in_height))[:, None] & (part * STEP + k < run)[None, :]
+        inside &= (along + dx >= 0) & (along + dx < line)
+        patch = tl.load(x + (start + (dy * line + dx)), inside, 0.0)
+        y = tl.dot(patch, tl.load(weight + i * STEP).T, y, input_precision="ieee")
+        # Counters, because a division is slow in this loop.
+        next_run = part + 1 == steps_per_run
+        next_row = next_run & (s + 1 == runs)
+        part = tl.where(next_run, 0, part + 1)
+        s = tl.where(next_row, 0, s + next_run.to(tl.int32))
+        r += next_row.to(tl.int32)
+
+    complete = True
+    if SPLITTABLE:
+        complete = splits == 1
+        if splits > 1:
+            y, complete = _join(y, parts, counters, splits, PIXELS, CHANNELS)
+    if complete:
+        y = apply_steps(
+            y + tl.load(bias + c)[None, :], operands, (pixel, n, row, column, valid), c, out_pitch, STEPS
+        )
+        if POOL > 1:
+            cell = first // (POOL * POOL) + tl.arange(0, PIXELS // (POOL * POOL))
+            exists = cell < batch * cells_y * cells_x
+            pooled = _pool(y, valid, POOL * POOL, out.dtype.element_ty == tl.float32)
+            store(out, overflow, tl.where(exists[:, None], pooled, 0.0), cell, exists, c, out_pitch)
+        else:
+            store(out, overflow, y, pixel, valid, c, out_pitch)
+
+
+@triton.jit
+def _join(
+    y: tl.tensor,
+    parts: tl.tensor,
+    counters: tl.tensor,
+    splits: tl.tensor,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    """The tile's whole sum and True in the last of its blocks to finish; False in the others."""
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    parts += tile * splits * (PIXELS * CHANNELS)
+    parts += tl.arange(0, PIXELS)[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    tl.store(parts + tl.program_id(1) * (PIXELS * CHANNELS), y)
+    last = arrives_last(counters + tile, splits)
+    if last:
+        y = tl.zeros_like(y)
+        for group in range(0, splits, 2):
+            for i in tl.static_range(2):
+                y += read_part(parts + (group + i) * (PIXELS * CHANNELS), group + i < splits)
+    return y, last
+
+
+@triton.jit
+def _pool(y: tl.tensor, valid: tl.tensor, WINDOW: tl.constexpr, KEEP_NAN: tl.constexpr) -> tl.tensor:
+    """In FP16 a NaN was flagged where it entered, and the FP32 rerun carries it through."""
+    windows = tl.where(valid[:, None], y, float("-inf")).reshape(y.shape[0] // WINDOW, WINDOW, y.shape[1])
+    best = tl.max(windows, 1)
+    if KEEP_NAN:
+        best += tl.sum(tl.where(windows == windows, 0.0, windows), 1)
+    return best

@@ -1,0 +1,143 @@
+"""What every kernel does with its tile of FP32 results: the fused steps, then the checked store."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+HALF_MAX = tl.constexpr(65504.0)
+
+
+class Sampling(NamedTuple):
+    """Where a step reads its operand for the output pixel (y, x).
+
+    "crop" reads (y + top, x + left), and zero outside. "nearest" and "bilinear" scale that position,
+    taken `centre` into the pixel, by `step`. A step of 0 broadcasts.
+    """
+
+    mode: str
+    origin: tuple[int, int] = (0, 0)
+    step: tuple[float, float] = (1.0, 1.0)
+    centre: float = 0.0
+
+
+class Step(NamedTuple):
+    kind: str  # "add", "mul", "relu" or "sigmoid"
+    operand: Tensor | None = None
+    sampling: Sampling | None = None  # None if the operand has the output's pixels
+    one_channel: bool = False  # its first channel serves every output channel
+
+
+def arguments(steps: Sequence[Step]) -> tuple[tuple, tuple]:
+    """The `operands` and `STEPS` of a kernel.
+
+    Sizes travel as floats, which are exact for any side, because Triton compiles anew for the integers
+    in a tuple.
+    """
+    operands: list[tuple] = []
+    names = []
+    for kind, operand, sampling, one_channel in steps:
+        mode, origin, step, centre = sampling or Sampling("same")
+        if operand is None:
+            operands.append((0.0,))
+        else:
+            operands.append((operand, *map(float, (*operand.shape[:3], *origin, *step, centre))))
+        names.append((kind, mode, operand.shape[3] if operand is not None and one_channel else 0))
+    return tuple(operands), tuple(names)
+
+
+@triton.jit
+def _load(
+    x: tl.tensor, pixel: tl.tensor, valid: tl.tensor, c: tl.tensor, pitch: tl.tensor, ONE: tl.constexpr
+) -> tl.tensor:
+    """`ONE` is the pitch of a one-channel operand, or 0."""
+    if ONE:
+        value = tl.load(x + pixel * ONE, valid, 0.0)[:, None]
+    else:
+        value = tl.load(
+            x + ((pixel * pitch)[:, None] + c[None, :]), valid[:, None] & (c < pitch)[None, :], 0.0
+        )
+    return value.to(tl.float32)
+
+
+@triton.jit
+def _read(
+    operand: tl.tuple, where: tl.tuple, c: tl.tensor, pitch: tl.tensor, MODE: tl.constexpr, ONE: tl.constexpr
+) -> tl.tensor:
+    x, batch, height, width, top, left, step_y, step_x, centre = operand
+    pixel, n, row, column, valid = where
+    if MODE == "same":
+        value = _load(x, pixel, valid, c, pitch, ONE)
+    else:
+        height, width = tl.cast(height, tl.int32), tl.cast(width, tl.int32)
+        first_row = tl.minimum(n, tl.cast(batch, tl.int32) - 1) * height
+        row, column = row + tl.cast(top, tl.int32), column + tl.cast(left, tl.int32)
+        if MODE == "crop":
+            inside = valid & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+            value = _load(x, (first_row + row) * width + column, inside, c, pitch, ONE)
+        elif MODE == "nearest":
+            row = tl.minimum(((row.to(tl.float32) + centre) * step_y).to(tl.int32), height - 1)
+            column = tl.minimum(((column.to(tl.float32) + centre) * step_x).to(tl.int32), width - 1)
+            value = _load(x, (first_row + row) * width + column, valid, c, pitch, ONE)
+        else:
+            y0, y1, down = _neighbours(row, step_y, centre, height)
+            x0, x1, right = _neighbours(column, step_x, centre, width)
+            y0, y1 = (first_row + y0) * width, (first_row + y1) * width
+            upper = _load(x, y0 + x0, valid, c, pitch, ONE) * (1 - right)
+            upper += _load(x, y0 + x1, valid, c, pitch, ONE) * right
+            lower = _load(x, y1 + x0, valid, c, pitch, ONE) * (1 - right)
+            lower += _load(x, y1 + x1, valid, c, pitch, ONE) * right
+            value = upper * (1 - down) + lower * down
+    return value
+
+
+@triton.jit
+def _neighbours(index: tl.tensor, step: tl.tensor, centre: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """The two source pixels along one axis, and the weight of the second."""
+    position = tl.maximum((index.to(tl.float32) + centre) * step - centre, 0.0)
+    first = tl.minimum(position.to(tl.int32), size - 1)
+    return first, tl.minimum(first + 1, size - 1), tl.minimum(position - first.to(tl.float32), 1.0)[:, None]
+
+
+@triton.jit
+def apply_steps(
+    y: tl.tensor, operands: tl.tuple, where: tl.tuple, c: tl.tensor, pitch: tl.tensor, STEPS: tl.constexpr
+) -> tl.tensor:
+    """`y` is [pixels, channels]; `where` is each pixel's (flat index, image, row, column, whether it exists)."""
+    for i in tl.static_range(len(STEPS)):
+        if STEPS[i][0] == "relu":
+            y = tl.maximum(y, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        elif STEPS[i][0] == "sigmoid":
+            y = tl.sigmoid(y)
+        elif STEPS[i][0] == "add":
+            y += _read(operands[i], where, c, pitch, STEPS[i][1], STEPS[i][2])
+        else:
+            y *= _read(operands[i], where, c, pitch, STEPS[i][1], STEPS[i][2])
+    return y
+
+
+@triton.jit
+def store(
+    out: tl.tensor,
+    overflow: tl.tensor,
+    y: tl.tensor,
+    pixel: tl.tensor,
+    valid: tl.tensor,
+    c: tl.tensor,
+    pitch: tl.tensor,
+) -> None:
+    """Sets `overflow`, unless that is None, if a value does not fit FP16."""
+    stored = valid[:, None] & (c < pitch)[None, :]
+    tl.store(out + ((pixel * pitch)[:, None] + c[None, :]), y.to(out.dtype.element_ty), stored)
+    if overflow is not None:
+        tl.store(overflow, 1, tl.max(tl.where(tl.abs(y) <= HALF_MAX, 0, 1)) != 0)
+
+
+@triton.jit
+def locate(pixel: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """The image, row and column of flat pixel indices."""
+    line = pixel // width
+    n = line // height
+    return n, line - n * height, pixel - line * width

@@ -1,0 +1,54 @@
+"""A kernel bound to its arguments, and the layout of the tensors that kernels take.
+
+Activations are contiguous N x H x W x pitch tensors. The channels past the real ones hold finite values
+that nothing depends on, so that every access is a whole, aligned vector.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, except that the value of a `tl.int32` argument never causes another compilation."""
+    sizes = [name for name, kind in inspect.get_annotations(function).items() if kind is tl.int32]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def lanes(tensor: Tensor) -> tuple[int, int]:
+    """The pitch as a count of vectors and their length. Their product is a pitch known to be aligned."""
+    length = 8 if tensor.shape[3] % 8 == 0 else 4
+    return tensor.shape[3] // length, length
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+    # The constants that the same layer would run with at other image sizes.
+    alternatives: tuple[dict[str, Any], ...] = field(default=())
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.args, **self.constants)
+
+    def compile(self) -> list[Any]:
+        variants = (self.constants, *self.alternatives)
+        return [self.kernel.warmup(*self.args, grid=self.grid, **constants) for constants in variants]
+
+
+def compile_all(launches: Iterable[Launch]) -> None:
+    """Compiles on several cores at once, and for every image size, so that a later size compiles nothing."""
+    if triton.knobs.runtime.interpret:
+        return
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
+        for launch in launches:
+            launch.compile()

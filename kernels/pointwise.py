@@ -1,0 +1,93 @@
+"""Kernels that make each output pixel from a few input pixels: resizes, crops, sums, products and pools."""
+
+import math
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import epilogue
+from .epilogue import apply_steps, locate, store
+from .launch import Launch, kernel, lanes
+
+TILE_VALUES = 1024
+
+
+def _tiling(out: Tensor) -> tuple[tuple[int], tuple[int, ...], dict[str, int]]:
+    vectors, length = lanes(out)
+    channels = min(64, triton.next_power_of_2(out.shape[3]))
+    pixels = TILE_VALUES // channels
+    blocks = math.ceil(math.prod(out.shape[:3]) / pixels) * math.ceil(out.shape[3] / channels)
+    return (blocks,), (*out.shape[:3], vectors), {"LANES": length, "PIXELS": pixels, "CHANNELS": channels}
+
+
+@triton.jit
+def _tile(pitch: tl.tensor, PIXELS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+    channel_tiles = tl.cdiv(pitch, CHANNELS)
+    pixel = tl.program_id(0) // channel_tiles * PIXELS + tl.arange(0, PIXELS)
+    return pixel, tl.program_id(0) % channel_tiles * CHANNELS + tl.arange(0, CHANNELS)
+
+
+def pointwise(out: Tensor, steps: Sequence[epilogue.Step], overflow: Tensor | None) -> Launch:
+    """An epilogue on zeros: its first step adds the input, sampled as that step says."""
+    grid, sizes, constants = _tiling(out)
+    operands, names = epilogue.arguments(steps)
+    return Launch(pointwise_kernel, grid, (out, operands, overflow, *sizes), {"STEPS": names, **constants})
+
+
+@kernel
+def pointwise_kernel(
+    out: tl.tensor, operands: tl.tuple, overflow: tl.tensor,
+    batch: tl.int32, height: tl.int32, width: tl.int32, vectors: tl.int32,
+    STEPS: tl.constexpr, LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    pitch = vectors * LANES
+    pixel, c = _tile(pitch, PIXELS, CHANNELS)
+    n, row, column = locate(pixel, height, width)
+    valid = pixel < batch * height * width
+    y = apply_steps(
+        tl.zeros((PIXELS, CHANNELS), tl.float32), operands, (pixel, n, row, column, valid), c, pitch, STEPS
+    )
+    store(out, overflow, y, pixel, valid, c, pitch)
+
+
+def max_pool(
+    x: Tensor,
+    out: Tensor,
+    window: tuple[int, int],
+    stride: tuple[int, int],
+    padding: tuple[int, int],
+    dilation: tuple[int, int],
+    overflow: Tensor | None,
+) -> Launch:
+    grid, sizes, constants = _tiling(out)
+    args = (x, out, overflow, *x.shape[1:3], *sizes, *stride, *padding, *dilation)
+    return Launch(max_pool_kernel, grid, args, {"ROWS": window[0], "COLUMNS": window[1], **constants})
+
+
+@kernel
+def max_pool_kernel(
+    x: tl.tensor, out: tl.tensor, overflow: tl.tensor, in_height: tl.int32, in_width: tl.int32,
+    batch: tl.int32, height: tl.int32, width: tl.int32, vectors: tl.int32,
+    stride_y: tl.int32, stride_x: tl.int32, pad_y: tl.int32, pad_x: tl.int32,
+    dilation_y: tl.int32, dilation_x: tl.int32,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    pitch = vectors * LANES
+    pixel, c = _tile(pitch, PIXELS, CHANNELS)
+    n, row, column = locate(pixel, height, width)
+    valid = pixel < batch * height * width
+    stored = valid[:, None] & (c < pitch)[None, :]
+    best = tl.where(stored, float("-inf"), 0.0)
+    for r in range(ROWS):
+        for s in tl.static_range(COLUMNS):
+            in_row, in_column = (
+                row * stride_y - pad_y + r * dilation_y,
+                column * stride_x - pad_x + s * dilation_x,
+            )
+            inside = (in_row >= 0) & (in_row < in_height) & (in_column >= 0) & (in_column < in_width)
+            at = (((n * in_height + in_row) * in_width + in_column) * pitch)[:, None] + c[None, :]
+            value = tl.load(x + at, stored & inside[:, None], float("-inf")).to(tl.float32)
+            best = tl.maximum(best, value, propagate_nan=tl.PropagateNan.ALL)
+    store(out, overflow, best, pixel, valid, c, pitch)

@@ -1,0 +1,92 @@
+"""Compiles models' Triton kernels for a card that is not here, and prints what came out, as JSON.
+
+It is a program of its own because the tests' process runs Triton's interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from support import compiled
+from triton.backends.compiler import GPUTarget
+
+from fastseg.kernels.launch import Launch
+from fastseg.target import Card, Target
+
+CARDS = {
+    80: Card("A100", 80, 108, 166912),
+    89: Card("L40S", 89, 142, 101376),
+    90: Card("H100", 90, 132, 232448),
+    120: Card("RTX 5090", 120, 170, 101376),
+}
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def absent(capability):
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    return Target(torch.device("cpu"), CARDS[capability])
+
+
+def kernels_of(fast, example):
+    """By hash, with the constants that each was compiled for."""
+    engine = fast._runners.get(fast._request(example), fast._builder.runner).build()
+    launches = [launch for launch in engine._launches if isinstance(launch, Launch)]
+    return {
+        kernel.hash: (kernel, constants)
+        for launch in launches
+        for kernel, constants in zip(launch.compile(), (launch.constants, *launch.alternatives), strict=True)
+    }
+
+
+def report(kernel, constants):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "constants": constants,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": kernel.metadata.shared,
+        "mma": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx))),
+        "async_copies": "cp.async" in ptx,
+        "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
+    }
+
+
+def main(capability):
+    from miniatures import MiniFCN, MiniPAN, wide_layers
+
+    target, found, sizes_that_compiled = absent(capability), {"auto": {}, "fp32": {}}, []
+    for model, precisions in [(MiniPAN(), ["auto"]), (MiniFCN(), ["auto", "fp32"]), (wide_layers(), ["auto"])]:
+        for precision in precisions:
+            fast = compiled(model, target, precision)
+            found[precision] |= kernels_of(fast, torch.zeros(1, 3, 64, 64))
+            for shape in [(1, 3, 80, 112), (3, 3, 512, 768)]:
+                if kernels_of(fast, torch.zeros(shape)).keys() - found[precision].keys():
+                    sizes_that_compiled.append((type(model).__name__, shape))
+    reports = {precision: [report(*kernel) for kernel in kernels.values()] for precision, kernels in found.items()}
+    print(json.dumps({**reports, "sizes_that_compiled": sizes_that_compiled, "shared_memory": target.card.shared_memory}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
