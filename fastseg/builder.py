@@ -7,7 +7,7 @@ from fastseg.errors import FallbackWarning, UnsupportedError
 from fastseg.framing import FrameRequest, Framing
 from fastseg.ir import Shape
 from fastseg.network import Network, Static
-from fastseg.plan import explain, fallbacks
+from fastseg.plan import check_size, explain, fallbacks
 from fastseg.preprocess import Preprocess
 from fastseg.runner import Runner
 from fastseg.target import Target
@@ -61,6 +61,7 @@ class Builder:
 
     def _traced(self, shape: Shape) -> Static | str:
         """The graph, or why there is none."""
+        check_size("the network's input", shape)
         self._network.probe.outcome(shape)  # raises what the model raises; tracing skips some of its checks
         self._framing.note_accepted(shape)
         if self._options.backend == "torch":

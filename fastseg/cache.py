@@ -1,29 +1,14 @@
 """A bounded cache for things that are slow to build."""
 
-import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-import torch
+from fastseg.building import building
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
-
-_BUILDING = threading.RLock()
-
-
-@contextlib.contextmanager
-def building() -> Iterator[None]:
-    """One thread at a time, because tracing and graph capture change state that the process shares.
-
-    What is built outlives the call, so the caller's inference mode, autocast and default device must not
-    reach it.
-    """
-    with _BUILDING, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        with torch.device("cpu") if torch.get_default_device().type != "cpu" else contextlib.nullcontext():
-            yield
 
 
 class Cache(Generic[K, V]):

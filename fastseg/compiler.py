@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fastseg.builder import Builder, Options
-from fastseg.cache import Cache, building
+from fastseg.building import building
+from fastseg.cache import Cache
 from fastseg.errors import InputError
 from fastseg.framing import FrameRequest
 from fastseg.images import Frames, as_frames

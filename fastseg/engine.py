@@ -1,7 +1,6 @@
 """One plan, made real: its memory, its launches and, on a GPU, its CUDA graph."""
 
 import contextlib
-import gc
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastseg.backends import Buffer, Memory
+from fastseg.errors import InputError, one_line
 from fastseg.ir import Node, ops
 from fastseg.plan import Layout, Plan
 
@@ -26,7 +26,13 @@ class Engine:
         self._device = plan.target.device
         self._lock = threading.Lock()
         self._overflow = torch.zeros(1, dtype=torch.int32, device=self._device) if checked else None
-        self._arena = torch.empty(plan.arena_bytes + SPARE_BYTES, dtype=torch.uint8, device=self._device)
+        try:
+            self._arena = torch.empty(plan.arena_bytes + SPARE_BYTES, dtype=torch.uint8, device=self._device)
+        except RuntimeError as error:
+            needed = f"{plan.arena_bytes / 2**30:.1f} GiB on {plan.target}"
+            raise InputError(
+                f"an input of {plan.graph.input.shape} needs {needed}: {one_line(error)}"
+            ) from error
         buffers = {node: self._standing_buffer(node) for node in plan.graph.nodes if not node.inputs}
         for task in plan.tasks:
             buffers[task.node] = _buffer(self._arena[task.offset :], plan.layouts[task.node], task.node)
@@ -133,17 +139,11 @@ def _buffer(memory: Tensor, layout: Layout, node: Node) -> Buffer:
 def _capture(launch: Callable[[], Any]) -> torch.cuda.CUDAGraph:
     """Unlike `torch.cuda.graph`, neither synchronises the device nor forbids anything to other threads."""
     graph = torch.cuda.CUDAGraph()
-    collecting = gc.isenabled()
-    gc.disable()  # a collection could destroy another graph, which would end this capture
-    try:
-        # torch hands out streams from small pools; other threads are least likely to hold one of these.
-        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                launch()
-            finally:
-                graph.capture_end()
-    finally:
-        if collecting:
-            gc.enable()
+    # torch hands out streams from small pools; other threads are least likely to hold one of these.
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launch()
+        finally:
+            graph.capture_end()
     return graph

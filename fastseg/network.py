@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastseg import passes
 from fastseg.backends import Weights
-from fastseg.cache import building
+from fastseg.building import building
 from fastseg.errors import InputError
 from fastseg.ir import Binding, Graph, Node, Shape, ops
 from fastseg.probe import Probe, main_output, snapshot

@@ -64,7 +64,9 @@ class Probe:
     def outcome(self, shape: Shape) -> Outcome:
         """Raises InputError if the model rejects the shape."""
         if cause := self.rejection(shape):
-            raise InputError(f"the model does not accept an input of {shape}: {cause}")
+            padded = self.padded(shape)
+            hint = f"; the next size that it accepts is {padded.h} x {padded.w}" if padded else ""
+            raise InputError(f"the model does not accept an input of {shape} ({cause}){hint}")
         return self._outcomes.get(shape, self._run)
 
     def rejection(self, shape: Shape) -> str | None:
@@ -172,7 +174,26 @@ class _Probabilities(TorchFunctionMode):
     """Follows the results of sigmoids and softmaxes through the calls that only move values about."""
 
     KEEPING = frozenset(
-        ["interpolate", "upsample_bilinear2d", "upsample_nearest2d", "getitem", "slice", "narrow", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "detach", "to", "float", "type_as", "dropout"]
+        [
+            "interpolate",
+            "upsample_bilinear2d",
+            "upsample_nearest2d",
+            "getitem",
+            "slice",
+            "narrow",
+            "view",
+            "reshape",
+            "flatten",
+            "squeeze",
+            "unsqueeze",
+            "contiguous",
+            "clone",
+            "detach",
+            "to",
+            "float",
+            "type_as",
+            "dropout",
+        ]
     )
 
     def __init__(self) -> None:

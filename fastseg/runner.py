@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastseg import engine, passes
-from fastseg.cache import building
+from fastseg.building import building
 from fastseg.ir import ops
 from fastseg.network import Static
 from fastseg.plan import Plan, plan

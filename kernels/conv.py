@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import epilogue, tiles
-from .epilogue import apply_steps, locate, store
+from .epilogue import apply_steps, store
+from .indices import divide, locate, within
 from .launch import Launch, kernel, lanes
 from .split import arrives_last, read_part
 
@@ -23,19 +24,22 @@ class Filter(NamedTuple):
     dilation a whole row of taps is one run, which is what makes three-channel layers efficient.
     """
 
-    weight: Tensor  # [phase, output channel, steps x step], zero-padded
+    weight: Tensor  # [phase, step of the sum, output channel, depth], zero-padded
     bias: Tensor
     channels: int
     rows: int
     columns: int
     runs: int
     run: int
-    step: int
     dilation: tuple[int, int]
 
     @property
     def steps(self) -> int:
-        return self.weight.shape[2] // self.step
+        return self.weight.shape[1]
+
+    @property
+    def depth(self) -> int:
+        return self.weight.shape[3]
 
 
 class Geometry(NamedTuple):
@@ -69,21 +73,12 @@ def pack(weight: Tensor, bias: Tensor, pitch: int, dilation: tuple[int, int], dt
     phases, channels, inputs, rows, columns = weight.shape
     runs = 1 if dilation[1] == 1 else columns
     run = columns // runs * pitch
-    step = tiles.depth(run, dtype.itemsize)
+    depth = tiles.depth(run, dtype.itemsize)
     spare = -channels % tiles.WIDEST
     taps = F.pad(weight.to(dtype).permute(0, 1, 3, 4, 2), (0, pitch - inputs))
-    packed = F.pad(taps.reshape(phases, channels, rows * runs, run), (0, -run % step, 0, 0, 0, spare))
-    return Filter(
-        packed.flatten(2).contiguous(),
-        F.pad(bias, (0, spare)),
-        channels,
-        rows,
-        columns,
-        runs,
-        run,
-        step,
-        dilation,
-    )
+    packed = F.pad(taps.reshape(phases, channels, rows * runs, run), (0, -run % depth, 0, 0, 0, spare))
+    by_step = packed.reshape(phases, channels + spare, -1, depth).transpose(1, 2).contiguous()
+    return Filter(by_step, F.pad(bias, (0, spare)), channels, rows, columns, runs, run, dilation)
 
 
 class Schedule(NamedTuple):
@@ -98,7 +93,7 @@ class Schedule(NamedTuple):
 
 
 def schedule(weights: Filter, geometry: Geometry, card: tiles.Card) -> Schedule:
-    menu = tiles.menu(weights.channels, weights.weight.itemsize, weights.step, card)
+    menu = tiles.menu(weights.channels, weights.weight.itemsize, weights.depth, card)
     tile = tiles.choose(menu, geometry.pixels * geometry.phases, weights.channels, card)
     blocks = tile.blocks(geometry.pixels, weights.channels) * geometry.phases
     others = tuple(other for other in menu if other != tile)
@@ -122,7 +117,8 @@ def conv(
         x, weights.weight, weights.bias, out, operands, scratch.view(torch.float32), counters, overflow,
         *x.shape[:3], in_vectors, *geometry.size, *geometry.cells, out_vectors,
         *(geometry.upsample or geometry.stride), *geometry.padding, *weights.dilation,
-        weights.rows, weights.columns, weights.runs, weights.run // in_lanes, weights.weight.shape[1], plan.splits,
+        weights.rows, weights.columns, weights.runs, weights.run // in_lanes, len(weights.bias),
+        plan.splits, math.ceil(weights.steps / plan.splits),
     )  # fmt: skip
 
     def constants(tile: tiles.Tile) -> dict[str, Any]:
@@ -134,7 +130,7 @@ def conv(
             "OUT_LANES": out_lanes,
             "PIXELS": tile.pixels,
             "CHANNELS": tile.channels,
-            "STEP": weights.step,
+            "DEPTH": weights.depth,
             "SPLITTABLE": tile.splittable,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
@@ -151,57 +147,59 @@ def conv_kernel(
     batch: tl.int32, in_height: tl.int32, in_width: tl.int32, in_vectors: tl.int32,
     height: tl.int32, width: tl.int32, cells_y: tl.int32, cells_x: tl.int32, out_vectors: tl.int32,
     stride_y: tl.int32, stride_x: tl.int32, pad_y: tl.int32, pad_x: tl.int32,
-    dilation_y: tl.int32, dilation_x: tl.int32,
-    rows: tl.int32, columns: tl.int32, runs: tl.int32, run_vectors: tl.int32, filters: tl.int32, splits: tl.int32,
+    dilation_y: tl.int32, dilation_x: tl.int32, rows: tl.int32, columns: tl.int32,
+    runs: tl.int32, run_vectors: tl.int32, filters: tl.int32, splits: tl.int32, steps_per_split: tl.int32,
     STEPS: tl.constexpr, POOL: tl.constexpr, TRANSPOSED: tl.constexpr, IN_LANES: tl.constexpr,
-    OUT_LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr,
+    OUT_LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr,
     SPLITTABLE: tl.constexpr,
 ) -> None:  # fmt: skip
     in_pitch, out_pitch, run = in_vectors * IN_LANES, out_vectors * OUT_LANES, run_vectors * IN_LANES
-    channel_tiles = tl.cdiv(out_pitch, CHANNELS)
-    first = tl.program_id(0) // channel_tiles * PIXELS
-    c = tl.program_id(0) % channel_tiles * CHANNELS + tl.arange(0, CHANNELS)
+    pixel_tile, channel_tile = divide(tl.program_id(0), tl.cdiv(out_pitch, CHANNELS))
+    first, c = pixel_tile * PIXELS, channel_tile * CHANNELS + tl.arange(0, CHANNELS)
+    steps_per_run = tl.cdiv(run, DEPTH)
+    steps = rows * runs * steps_per_run
+    weight += channel_tile * (CHANNELS * DEPTH)
 
     # The pixels of one pool window are neighbours in the tile.
     pixel = first + tl.arange(0, PIXELS)
     n, row, column = locate(pixel // (POOL * POOL), cells_y, cells_x)
     if TRANSPOSED:
         # Output pixels a whole stride apart use the same taps: each such phase is a small convolution.
-        phase_y, phase_x = tl.program_id(2) // stride_x, tl.program_id(2) % stride_x
-        top = row + ((phase_y + pad_y) // stride_y - rows + 1)
-        left = column + ((phase_x + pad_x) // stride_x - columns + 1)
+        phase_y, phase_x = divide(tl.program_id(2), stride_x)
+        shift_y, taps_y = divide(phase_y + pad_y, stride_y)
+        shift_x, taps_x = divide(phase_x + pad_x, stride_x)
+        top, left = row + (shift_y - rows + 1), column + (shift_x - columns + 1)
         row, column = row * stride_y + phase_y, column * stride_x + phase_x
-        filter_ = ((phase_y + pad_y) % stride_y * stride_x + (phase_x + pad_x) % stride_x) * filters + c
+        weight += (taps_y * stride_x + taps_x) * steps * filters * DEPTH
     else:
         row, column = row * POOL + pixel // POOL % POOL, column * POOL + pixel % POOL
         top, left = row * stride_y - pad_y, column * stride_x - pad_x
-        filter_ = c
     if TRANSPOSED or POOL > 1:
         valid = (n < batch) & (row < height) & (column < width)
         pixel = (n * height + row) * width + column
     else:
         valid = pixel < batch * height * width
 
-    steps_per_run = tl.cdiv(run, STEP)
-    steps = rows * runs * steps_per_run
-    begin, end = 0, steps
-    if SPLITTABLE:
-        begin, end = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
     line = in_width * in_pitch
-    k = tl.arange(0, STEP)
+    k = tl.arange(0, DEPTH)
     along = (left * in_pitch)[:, None] + k[None, :]
     start = ((n * in_height + top) * line)[:, None] + along
     top = tl.where(valid, top, in_height)  # a pixel that does not exist reads nothing
-    weight += (filter_ * (steps * STEP))[:, None] + k[None, :]
+    in_step = tl.arange(0, CHANNELS)[:, None] * DEPTH + k[None, :]
 
+    begin, end, part, s, r = 0, steps, 0, 0, 0
+    if SPLITTABLE:
+        if splits > 1:
+            begin = tl.program_id(1) * steps_per_split
+            end = tl.minimum(begin + steps_per_split, steps)
+            r, part = divide(begin, steps_per_run)
+            r, s = divide(r, runs)
     y = tl.zeros((PIXELS, CHANNELS), tl.float32)
-    part, s, r = begin % steps_per_run, begin // steps_per_run % runs, begin // steps_per_run // runs
     for i in range(begin, end):
-        dy, dx = r * dilation_y, s * dilation_x * in_pitch + part * STEP
-        inside = ((top + dy >= 0) & (top + dy < in_height))[:, None] & (part * STEP + k < run)[None, :]
-        inside &= (along + dx >= 0) & (along + dx < line)
-        patch = tl.load(x + (start + (dy * line + dx)), inside, 0.0)
-        y = tl.dot(patch, tl.load(weight + i * STEP).T, y, input_precision="ieee")
+        dy, dx = r * dilation_y, s * dilation_x * in_pitch + part * DEPTH
+        inside = within(top + dy, in_height)[:, None] & within(along + dx, line)
+        patch = tl.load(x + (start + (dy * line + dx)), inside & (part * DEPTH + k < run)[None, :], 0.0)
+        y = tl.dot(patch, tl.load(weight + i * filters * DEPTH + in_step).T, y, input_precision="ieee")
         # Counters, because a division is slow in this loop.
         next_run = part + 1 == steps_per_run
         next_row = next_run & (s + 1 == runs)

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .indices import within
+
 HALF_MAX = tl.constexpr(65504.0)
 
 
@@ -33,18 +35,18 @@ class Step(NamedTuple):
 def arguments(steps: Sequence[Step]) -> tuple[tuple, tuple]:
     """The `operands` and `STEPS` of a kernel.
 
-    Sizes travel as floats, which are exact for any side, because Triton compiles anew for the integers
-    in a tuple.
+    `STEPS` has three entries for each step, flat because Triton 3.6 cannot nest strings. Sizes travel as
+    floats, which are exact for any side, because Triton compiles anew for the integers in a tuple.
     """
     operands: list[tuple] = []
-    names = []
+    names: list[str | int] = []
     for kind, operand, sampling, one_channel in steps:
         mode, origin, step, centre = sampling or Sampling("same")
         if operand is None:
             operands.append((0.0,))
         else:
             operands.append((operand, *map(float, (*operand.shape[:3], *origin, *step, centre))))
-        names.append((kind, mode, operand.shape[3] if operand is not None and one_channel else 0))
+        names += [kind, mode, operand.shape[3] if operand is not None and one_channel else 0]
     return tuple(operands), tuple(names)
 
 
@@ -75,7 +77,7 @@ def _read(
         first_row = tl.minimum(n, tl.cast(batch, tl.int32) - 1) * height
         row, column = row + tl.cast(top, tl.int32), column + tl.cast(left, tl.int32)
         if MODE == "crop":
-            inside = valid & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+            inside = valid & within(row, height) & within(column, width)
             value = _load(x, (first_row + row) * width + column, inside, c, pitch, ONE)
         elif MODE == "nearest":
             row = tl.minimum(((row.to(tl.float32) + centre) * step_y).to(tl.int32), height - 1)
@@ -106,15 +108,14 @@ def apply_steps(
     y: tl.tensor, operands: tl.tuple, where: tl.tuple, c: tl.tensor, pitch: tl.tensor, STEPS: tl.constexpr
 ) -> tl.tensor:
     """`y` is [pixels, channels]; `where` is each pixel's (flat index, image, row, column, whether it exists)."""
-    for i in tl.static_range(len(STEPS)):
-        if STEPS[i][0] == "relu":
+    for i in tl.static_range(len(STEPS) // 3):
+        if STEPS[3 * i] == "relu":
             y = tl.maximum(y, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        elif STEPS[i][0] == "sigmoid":
+        elif STEPS[3 * i] == "sigmoid":
             y = tl.sigmoid(y)
-        elif STEPS[i][0] == "add":
-            y += _read(operands[i], where, c, pitch, STEPS[i][1], STEPS[i][2])
         else:
-            y *= _read(operands[i], where, c, pitch, STEPS[i][1], STEPS[i][2])
+            value = _read(operands[i], where, c, pitch, tl.constexpr(STEPS[3 * i + 1]), STEPS[3 * i + 2])
+            y = y + value if STEPS[3 * i] == "add" else y * value
     return y
 
 
@@ -128,16 +129,11 @@ def store(
     c: tl.tensor,
     pitch: tl.tensor,
 ) -> None:
-    """Sets `overflow`, unless that is None, if a value does not fit FP16."""
+    """Sets `overflow`, unless that is None, if a value is too large for FP16.
+
+    Finite inputs make no NaN, so only the kernel that narrows the input looks for one.
+    """
     stored = valid[:, None] & (c < pitch)[None, :]
     tl.store(out + ((pixel * pitch)[:, None] + c[None, :]), y.to(out.dtype.element_ty), stored)
     if overflow is not None:
-        tl.store(overflow, 1, tl.max(tl.where(tl.abs(y) <= HALF_MAX, 0, 1)) != 0)
-
-
-@triton.jit
-def locate(pixel: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
-    """The image, row and column of flat pixel indices."""
-    line = pixel // width
-    n = line // height
-    return n, line - n * height, pixel - line * width
+        tl.store(overflow, 1, tl.max(tl.abs(y)) > HALF_MAX)

@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import epilogue
-from .epilogue import apply_steps, locate, store
+from .epilogue import apply_steps, store
+from .indices import divide, locate, within
 from .launch import Launch, kernel, lanes
 
 TILE_VALUES = 1024
@@ -24,9 +25,8 @@ def _tiling(out: Tensor) -> tuple[tuple[int], tuple[int, ...], dict[str, int]]:
 
 @triton.jit
 def _tile(pitch: tl.tensor, PIXELS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
-    channel_tiles = tl.cdiv(pitch, CHANNELS)
-    pixel = tl.program_id(0) // channel_tiles * PIXELS + tl.arange(0, PIXELS)
-    return pixel, tl.program_id(0) % channel_tiles * CHANNELS + tl.arange(0, CHANNELS)
+    pixel_tile, channel_tile = divide(tl.program_id(0), tl.cdiv(pitch, CHANNELS))
+    return pixel_tile * PIXELS + tl.arange(0, PIXELS), channel_tile * CHANNELS + tl.arange(0, CHANNELS)
 
 
 def pointwise(out: Tensor, steps: Sequence[epilogue.Step], overflow: Tensor | None) -> Launch:
@@ -49,6 +49,8 @@ def pointwise_kernel(
     y = apply_steps(
         tl.zeros((PIXELS, CHANNELS), tl.float32), operands, (pixel, n, row, column, valid), c, pitch, STEPS
     )
+    if overflow is not None:
+        y = tl.where(y == y, y, float("inf"))  # so that a NaN in the input leads to the FP32 rerun
     store(out, overflow, y, pixel, valid, c, pitch)
 
 
@@ -86,7 +88,7 @@ def max_pool_kernel(
                 row * stride_y - pad_y + r * dilation_y,
                 column * stride_x - pad_x + s * dilation_x,
             )
-            inside = (in_row >= 0) & (in_row < in_height) & (in_column >= 0) & (in_column < in_width)
+            inside = within(in_row, in_height) & within(in_column, in_width)
             at = (((n * in_height + in_row) * in_width + in_column) * pitch)[:, None] + c[None, :]
             value = tl.load(x + at, stored & inside[:, None], float("-inf")).to(tl.float32)
             best = tl.maximum(best, value, propagate_nan=tl.PropagateNan.ALL)

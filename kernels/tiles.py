@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 class Card(Protocol):
     @property
+    def capability(self) -> int: ...
+    @property
     def multiprocessors(self) -> int: ...
     @property
     def shared_memory(self) -> int: ...
@@ -33,23 +35,30 @@ def depth(run: int, itemsize: int) -> int:
     return 32 if math.ceil(run / 32) % 2 and run < 128 else 64
 
 
-def menu(channels: int, itemsize: int, step: int, card: Card) -> list[Tile]:
+def menu(channels: int, itemsize: int, depth: int, card: Card) -> list[Tile]:
     """Every tile that a layer gets at some image size, smallest first. Each costs a compilation."""
     if itemsize == 4:
-        tiles = [Tile(64, 32 if channels <= 32 else 64, 4, 3, splittable=True)]
+        tiles = [Tile(64, 32 if channels <= 32 else 64, 4, 2, splittable=True)]
     elif channels <= 32:
         tiles = [Tile(64, 16 if channels <= 16 else 32, 4, 6, splittable=True)]
     elif channels <= 64:
         tiles = [Tile(64, 64, 4, 6, splittable=True), Tile(128, 64, 4, 2)]
+    elif (
+        card.capability == 90
+    ):  # only Hopper keeps both operands out of registers, so that four warps suffice
+        tiles = [Tile(64, 64, 4, 6, splittable=True), Tile(128, 128, 8, 5), Tile(128, 128, 4, 3)]
     else:
-        tiles = [Tile(64, 64, 4, 6, splittable=True), Tile(128, 64, 4, 4), Tile(128, 128, 4, 3)]
-    room = [card.shared_memory // ((tile.pixels + tile.channels) * step * itemsize) for tile in tiles]
+        tiles = [Tile(64, 64, 4, 6, splittable=True), Tile(128, 128, 8, 3)]
+    room = [card.shared_memory // ((tile.pixels + tile.channels) * depth * itemsize) for tile in tiles]
     return [tile._replace(stages=min(tile.stages, most)) for tile, most in zip(tiles, room, strict=True)]
 
 
 def choose(tiles: list[Tile], pixels: int, channels: int, card: Card) -> Tile:
-    """The largest tile that still gives each multiprocessor more than one block to overlap."""
-    busy = [tile for tile in tiles if tile.blocks(pixels, channels) >= 1.5 * card.multiprocessors]
+    """The largest tile that keeps most of the card busy.
+
+    A block of eight warps fills a multiprocessor alone. One of four needs another to overlap with.
+    """
+    busy = [t for t in tiles if t.blocks(pixels, channels) * t.warps >= 5.5 * card.multiprocessors]
     return busy[-1] if busy else tiles[0]
 
 

@@ -59,7 +59,9 @@ def report(kernel, constants):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
@@ -74,18 +76,28 @@ def report(kernel, constants):
 
 
 def main(capability):
-    from miniatures import MiniFCN, MiniPAN, wide_layers
+    from miniatures import MiniFCN, MiniPAN, WideTrunk
 
     target, found, sizes_that_compiled = absent(capability), {"auto": {}, "fp32": {}}, []
-    for model, precisions in [(MiniPAN(), ["auto"]), (MiniFCN(), ["auto", "fp32"]), (wide_layers(), ["auto"])]:
+    for model, precisions in [(MiniPAN(), ["auto"]), (MiniFCN(), ["auto", "fp32"]), (WideTrunk(), ["auto"])]:
         for precision in precisions:
             fast = compiled(model, target, precision)
             found[precision] |= kernels_of(fast, torch.zeros(1, 3, 64, 64))
             for shape in [(1, 3, 80, 112), (3, 3, 512, 768)]:
                 if kernels_of(fast, torch.zeros(shape)).keys() - found[precision].keys():
                     sizes_that_compiled.append((type(model).__name__, shape))
-    reports = {precision: [report(*kernel) for kernel in kernels.values()] for precision, kernels in found.items()}
-    print(json.dumps({**reports, "sizes_that_compiled": sizes_that_compiled, "shared_memory": target.card.shared_memory}))
+    reports = {
+        precision: [report(*kernel) for kernel in kernels.values()] for precision, kernels in found.items()
+    }
+    print(
+        json.dumps(
+            {
+                **reports,
+                "sizes_that_compiled": sizes_that_compiled,
+                "shared_memory": target.card.shared_memory,
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

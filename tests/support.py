@@ -56,7 +56,9 @@ def error(actual, expected):
 def picture(height, width, channels=3, seed=0):
     """Smooth shapes with some noise, so that masks have both regions and edges."""
     generator = torch.Generator().manual_seed(seed)
-    shapes = F.interpolate(torch.rand(1, channels, 5, 7, generator=generator), (height, width), mode="bilinear")
+    shapes = F.interpolate(
+        torch.rand(1, channels, 5, 7, generator=generator), (height, width), mode="bilinear"
+    )
     pixels = 0.8 * shapes + 0.2 * torch.rand(shapes.shape, generator=generator)
     return (255 * pixels[0]).byte().permute(1, 2, 0).contiguous().numpy()
 
@@ -64,7 +66,9 @@ def picture(height, width, channels=3, seed=0):
 def normalised(image, size=None, padded=None, antialias=False):
     x = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
     x = F.interpolate(x, size or x.shape[2:], mode="bilinear", antialias=antialias)
-    x = (x / 255 - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+    x = (x / 255 - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor(
+        [0.229, 0.224, 0.225]
+    ).view(3, 1, 1)
     return F.pad(x, (0, padded[1] - x.shape[3], 0, padded[0] - x.shape[2])) if padded else x
 
 

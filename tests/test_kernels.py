@@ -46,22 +46,38 @@ CASES = {
     "much padding": (lambda: conv(3, 4, 3, padding=9), (1, 3, 2, 3)),
     "split sum": (lambda: chain(conv(72, 1, 7, padding=3), nn.Sigmoid()), (2, 72, 5, 7)),
     "split sum, pooled": (lambda: chain(conv(80, 70, 5, padding=2), nn.MaxPool2d(2)), (1, 80, 5, 4)),
-    "residual": (lambda: Net(lambda net, x: (net.conv(x) + x).relu(), conv=conv(10, 10, 3, padding=1)), (2, 10, 7, 5)),
+    "residual": (
+        lambda: Net(lambda net, x: (net.conv(x) + x).relu(), conv=conv(10, 10, 3, padding=1)),
+        (2, 10, 7, 5),
+    ),
     "pool, odd edge": (lambda: chain(conv(3, 9, 3), nn.MaxPool2d(2, ceil_mode=True)), (2, 3, 9, 13)),
     "pool 4, floor": (lambda: chain(conv(3, 5, 3), nn.ReLU(), nn.MaxPool2d(4)), (1, 3, 13, 17)),
-    "pool 8, then relu": (lambda: chain(conv(3, 5, 1), nn.MaxPool2d(8, ceil_mode=True), nn.ReLU()), (1, 3, 9, 17)),
+    "pool 8, then relu": (
+        lambda: chain(conv(3, 5, 1), nn.MaxPool2d(8, ceil_mode=True), nn.ReLU()),
+        (1, 3, 9, 17),
+    ),
     "dense": (lambda: chain(conv(3, 6, 3), nn.Flatten(), nn.Linear(6 * 20, 37)), (3, 3, 6, 7)),
     "deconv": (lambda: nn.ConvTranspose2d(5, 6, 4, 2, 1), (2, 5, 5, 7)),
     "deconv, uneven": (lambda: nn.ConvTranspose2d(3, 9, (5, 2), (2, 3), (2, 0), (1, 2)), (1, 3, 4, 3)),
-    "deconv, grouped and dilated": (lambda: nn.ConvTranspose2d(6, 4, 3, 2, 1, groups=2, dilation=2), (1, 6, 3, 4)),
+    "deconv, grouped and dilated": (
+        lambda: nn.ConvTranspose2d(6, 4, 3, 2, 1, groups=2, dilation=2),
+        (1, 6, 3, 4),
+    ),
     "deconv, split sum": (lambda: nn.ConvTranspose2d(520, 3, 4, 2), (1, 520, 2, 2)),
     "deconv, crop and skip": (
-        lambda: Net(lambda net, x: net.up(net.down(x))[..., 3:10, 1:7] + x[..., 2:9, 2:8], down=conv(5, 4, 2, 2), up=nn.ConvTranspose2d(4, 5, 4, 2)),
+        lambda: Net(
+            lambda net, x: net.up(net.down(x))[..., 3:10, 1:7] + x[..., 2:9, 2:8],
+            down=conv(5, 4, 2, 2),
+            up=nn.ConvTranspose2d(4, 5, 4, 2),
+        ),
         (2, 5, 10, 9),
     ),
     "max pool": (lambda: nn.MaxPool2d(3, 2, 1), (2, 70, 9, 6)),
     "max pool, ceil": (lambda: nn.MaxPool2d((2, 3), 2, (0, 1), (2, 1), ceil_mode=True), (1, 3, 8, 8)),
-    "max pool, negative edge": (lambda: Net(lambda _, x: F.max_pool2d(x - 10, 2, 2, ceil_mode=True)), (1, 2, 5, 5)),
+    "max pool, negative edge": (
+        lambda: Net(lambda _, x: F.max_pool2d(x - 10, 2, 2, ceil_mode=True)),
+        (1, 2, 5, 5),
+    ),
     "bilinear": (resized("bilinear", size=(13, 4)), (2, 5, 5, 9)),
     "bilinear, corners": (resized("bilinear", size=(1, 17), align_corners=True), (1, 3, 5, 6)),
     "bilinear, factor": (resized("bilinear", scale_factor=1.5), (1, 3, 3, 3)),
@@ -73,8 +89,16 @@ CASES = {
     "mean": (lambda: Net(lambda _, x: x.mean((2, 3))), (2, 37, 23, 19)),
     "gate": (lambda: Net(gated, conv=conv(45, 35, 1), gate=conv(45, 35, 1)), (2, 45, 17, 18)),
     "wide gate": (lambda: Net(gated, conv=conv(4, 260, 1), gate=conv(4, 260, 1)), (1, 4, 3, 3)),
-    "one-channel map": (lambda: Net(lambda net, x: net.map(x) * x + net.map(x), map=conv(9, 1, 1)), (2, 9, 5, 3)),
-    "constants": (lambda: Net(lambda net, x: (x - net.shift) / 3 * net.ramp, shift=torch.randn(5, 1, 1), ramp=torch.randn(7)), (2, 5, 3, 7)),
+    "one-channel map": (
+        lambda: Net(lambda net, x: net.map(x) * x + net.map(x), map=conv(9, 1, 1)),
+        (2, 9, 5, 3),
+    ),
+    "constants": (
+        lambda: Net(
+            lambda net, x: (x - net.shift) / 3 * net.ramp, shift=torch.randn(5, 1, 1), ramp=torch.randn(7)
+        ),
+        (2, 5, 3, 7),
+    ),
     "square": (lambda: Net(lambda _, x: x * x - 2 * x), (1, 3, 4, 5)),
 }
 
@@ -105,11 +129,15 @@ def test_cpu_agrees_with_eager(case):
     check(make(), shape, CPU, "fp32")
 
 
-@pytest.mark.parametrize("tile", [1, 2])
+@pytest.mark.parametrize("tile", [1, -1])
 @pytest.mark.parametrize("pool", [1, 2])
 def test_large_tiles(tile, pool, gpu, monkeypatch):
     monkeypatch.setattr("fastseg.kernels.tiles.choose", lambda menu, *_: menu[tile])
-    model = Net(lambda net, x: F.max_pool2d((net.a(x) + net.b(x)).relu(), pool, ceil_mode=True), a=conv(24, 136, 3, padding=1), b=conv(24, 136, 1))
+    model = Net(
+        lambda net, x: F.max_pool2d((net.a(x) + net.b(x)).relu(), pool, ceil_mode=True),
+        a=conv(24, 136, 3, padding=1),
+        b=conv(24, 136, 1),
+    )
     check(model, (2, 24, 9, 11), gpu, "auto")
 
 

@@ -11,7 +11,6 @@ from fastseg.backends.pytorch import TorchBackend
 from fastseg.ir import ANCHORS, Node, Shape, Step, ops
 
 
-
 class CpuBackend(TorchBackend):
     name = "cpu"
     handles = (*ANCHORS, ops.MaxPool)

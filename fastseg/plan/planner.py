@@ -7,7 +7,7 @@ import torch
 
 from fastseg.backends import Backend, CpuBackend, NativeBackend, TorchBackend, Weights
 from fastseg.errors import InputError
-from fastseg.ir import Graph, Node, ops
+from fastseg.ir import Graph, Node, Shape, ops
 from fastseg.plan import arena
 from fastseg.target import Target
 
@@ -109,9 +109,13 @@ def _layout(node: Node, target: Target, dtype: torch.dtype) -> Layout:
             dtype = torch.float32
     n, c, h, w = node.shape
     pitch = target.pitch(c) if dtype.is_floating_point else c
-    if n * math.prod(node.unpooled.hw) * pitch > MAX_ELEMENTS or max(node.unpooled.hw) > MAX_SIDE:
-        raise InputError(
-            f"the input is too large: {node.name} would be {node.unpooled}, and a value can have at most "
-            f"{MAX_ELEMENTS:,} elements and sides of {MAX_SIDE:,}; use a smaller batch or Preprocess(size=...)"
-        )
+    check_size(node.name, node.unpooled._replace(c=pitch))
     return Layout((n, h, w, pitch), dtype)
+
+
+def check_size(name: str, shape: Shape) -> None:
+    if math.prod(shape) > MAX_ELEMENTS or max(shape.hw) > MAX_SIDE:
+        raise InputError(
+            f"the input is too large: {name} would be {shape}, and a value can have at most {MAX_ELEMENTS:,} "
+            f"elements and sides of {MAX_SIDE:,}; use a smaller batch, or Preprocess(size=...) or --size"
+        )

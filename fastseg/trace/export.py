@@ -72,10 +72,9 @@ def _trace(model: nn.Module, shape: Shape, dynamic: bool) -> Trace:
         raise UnsupportedError("it returns something that is not a tensor computed from its input")
     ranks = tuple(None if output is None else output.rank for output in lowering.outputs)
     graph = Graph(tuple(value.node for value in values))
-    # To an op that we do not know, such as squeeze, a side of 1 may matter.
-    guards = lowering.symbols.guards(
-        with_layout=any(isinstance(node.op, ops.Foreign) for node in graph.nodes)
-    )
+    # To an op that we do not know, a side of 1 may matter.
+    has_foreign = any(isinstance(node.op, ops.Foreign) for node in graph.nodes)
+    guards = (*lowering.symbols.guards(with_layout=has_foreign), *lowering.assumptions)
     return Trace(graph, guards, ranks, program.call_spec.out_spec)
 
 

@@ -22,6 +22,7 @@ class Lowering:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._order = {node: i for i, node in enumerate(program.graph.nodes)}
+        self.assumptions: list[Formula] = []
         self._values: dict[fx.Node, Any] = {}
         self._sharing: dict[fx.Node, list[fx.Node]] = {}  # the nodes that may share each node's memory
         stored = {**program.state_dict, **program.constants}
@@ -103,6 +104,10 @@ class Lowering:
         call = self._result(node)
         assert isinstance(node.target, torch._ops.OpOverload)
         name, overload = node.target.__name__.split(".")
+        if name.startswith("squeeze"):  # it drops the sides that are 1, and torch does not guard on that
+            sides = args[0].node.shape[: args[0].rank]
+            named = [sides[axis] for axis in tree_leaves(args[1:])] or sides
+            self.assumptions += [Formula("ne", (side, 1)) for side in named if isinstance(side, Formula)]
         rule = RULES.get(f"{name.removesuffix('_')}.{overload}") if node.target.namespace == "aten" else None
         lowered = rule(call, *_every_argument(node.target, args, kwargs)) if rule else None
         return Value(lowered or _foreign(call, node.target, args, kwargs, known=rule is not None), call.rank)

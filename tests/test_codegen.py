@@ -1,0 +1,36 @@
+"""The Triton kernels compile to good code for every supported card. None needs to be present."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+def test_kernels_compile(capability):
+    pytest.importorskip("triton")
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": str(ROOT / "bench"),
+    }
+    command = [sys.executable, ROOT / "tests" / "codegen.py", str(capability)]
+    found = json.loads(subprocess.check_output(command, env=environment))
+
+    names = {kernel["name"] for kernel in found["auto"]}
+    assert names == {"conv_kernel", "gate_kernel", "max_pool_kernel", "pointwise_kernel"}
+    for kernel in found["auto"] + found["fp32"]:
+        assert kernel["spilled"] == 0, kernel
+        assert kernel["shared"] <= found["shared_memory"], kernel
+    for kernel in found["auto"]:
+        if kernel["name"] == "conv_kernel":
+            assert kernel["mma"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
+            assert kernel["async_copies"], kernel
+        one_channel_operand = any(kernel["constants"].get("STEPS", [])[2::3])
+        assert one_channel_operand or kernel["narrow_loads"] == 0, kernel
+    assert found["fp32"]
+    assert not any(kernel["mma"] for kernel in found["fp32"]), "tensor cores would round FP32 to TF32"
+    assert found["sizes_that_compiled"] == []

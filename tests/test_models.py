@@ -1,0 +1,122 @@
+"""Whole networks: the miniatures on both plans, and the real ones under strict=True."""
+
+import re
+
+import pytest
+import segmentation_models_pytorch as smp
+import suite
+import torch
+from miniatures import MiniFCN, MiniPAN
+from support import (
+    CPU,
+    GPU,
+    H100,
+    assert_best_class,
+    compiled,
+    eager,
+    error,
+    expected_scores,
+    needs_gpu,
+    normalised,
+    picture,
+)
+from torchvision.models.segmentation import fcn_resnet50, fcn_resnet101
+
+from fastseg import InputError
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 5e-3)])
+@pytest.mark.parametrize(("make", "size"), [(MiniPAN, (64, 72)), (MiniFCN, (29, 37))])
+def test_miniature(make, size, precision, tolerance, target):
+    model, image = make(), picture(*size)
+    fast = compiled(model, target, precision)
+    x = torch.randn(2, 3, *size)
+    assert error(fast(x), eager(model, x)) < tolerance
+    assert_best_class(fast.segment(image), expected_scores(model, image), tolerance)
+
+
+def pan(encoder, stride):
+    return lambda: suite.enliven(
+        smp.PAN(encoder, encoder_weights=None, encoder_output_stride=stride, classes=7), 8 * stride
+    )
+
+
+REAL = {
+    **{
+        f"pan-resnet{depth}-{stride}": (pan(f"resnet{depth}", stride), (8 * stride, 9 * stride))
+        for depth in (18, 34, 50)
+        for stride in (16, 32)
+    },
+    "fcn-resnet50": (lambda: suite.enliven(fcn_resnet50(weights_backbone=None), 64), (57, 70)),
+    "fcn-resnet101": (lambda: suite.enliven(fcn_resnet101(weights_backbone=None), 64), (57, 70)),
+    "fcn8s-vgg16": (lambda: suite.build("fcn8s-vgg16"), (45, 70)),
+    "street-labels": (lambda: suite.build("street-labels"), (576, 768)),
+}
+
+
+def backends(explanation):
+    return set(re.findall(r"^\d+ +\S+ +[\dx]+ +(\S+)", explanation, re.MULTILINE))
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_model(name):
+    """Random weights amplify rounding, so the yardstick is eager's own distance from FP64."""
+    make, size = REAL[name]
+    model, image = make(), picture(*size)
+    x = normalised(image)
+    main = lambda y: y["out"] if isinstance(y, dict) else y  # noqa: E731
+    rounded = main(eager(model, x))
+    fast = compiled(model, GPU if GPU.device.type == "cuda" else CPU)
+    on_gpu = compiled(model, H100, "auto").explain(image)
+    exact = main(eager(model.double(), x.double()))
+    assert error(main(fast(x)), exact) < max(1e-5, 4 * error(rounded, exact))
+    assert backends(on_gpu) == {"triton", "cuda"}
+    assert "fallbacks: none" in on_gpu
+
+
+def test_pan_resnet34_shows_the_three_fusions_in_60_launches():
+    explanation = compiled(suite.build("pan-resnet34"), H100, "auto").explain(picture(512, 512))
+    assert int(re.search(r"(\d+) launches", explanation)[1]) <= 60
+    assert re.search(r"\d+ conv-ReLU-pool, \d+ skip-add-upsample, 4 attention-multiply", explanation)
+    assert "conv 3x3, relu, mul gate, add skip (bilinear resize)" in explanation
+    assert "conv 1x1, relu, mul map (bilinear resize), add pooled" in explanation
+    assert "1x21x512x512" not in explanation, "full-size logits"
+
+
+def test_fcn8s_fuses_its_pools_skips_and_last_deconvolution():
+    explanation = compiled(suite.FCN8s(width=4, dense=8), H100, "auto").explain(picture(500, 500))
+    assert explanation.count("conv 3x3, relu, maxpool 2x2") == 5
+    assert explanation.count("deconv 4x4 stride 2, add skip") == 2
+    assert "deconv 16x16 stride 8, argmax" in explanation
+    assert "22 launches" in explanation
+
+
+def test_auxiliary_head_is_returned_but_not_computed_for_a_mask():
+    model = fcn_resnet50(weights_backbone=None, aux_loss=True)
+    fast, x = compiled(model, CPU), torch.randn(1, 3, 33, 40)
+    result = fast(x)
+    assert type(result) is type(eager(model, x))
+    assert list(result) == ["out", "aux"]
+    assert error(result["aux"], eager(model, x)["aux"]) < 1e-4
+    assert "aux_classifier" in fast.explain(x)
+    assert "aux_classifier" not in fast.explain(picture(33, 40))
+
+
+def test_a_value_past_32_bit_offsets_is_refused():
+    fast = compiled(MiniFCN(), H100, "auto")
+    with pytest.raises(InputError, match="too large"):
+        fast.explain(torch.empty(1, 3, 1, 1).expand(8, 3, 8192, 8192))
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", suite.SUITE, ids=str)
+def test_suite_at_full_size(case):
+    model, image = suite.build(case.model).cuda(), picture(case.height, case.width)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = eager(model, normalised(image).cuda())
+    expected = (expected["out"] if isinstance(expected, dict) else expected)[0].cpu()
+    fast = compiled(model, GPU, "auto")
+    scores = torch.from_numpy(fast.segment(image, output="scores"))
+    assert (scores - expected).norm() < 0.05 * expected.norm()
+    first = fast.segment(image)
+    assert all((fast.segment(image) == first).all() for _ in range(100))

@@ -1,0 +1,140 @@
+"""`stream` over files as people save them, and the video writer."""
+
+import contextlib
+import itertools
+
+import av
+import numpy as np
+import pytest
+from support import SHARED, needs_shared, picture, tiny_fcn
+from videos import noise, read_video, write_video
+
+import fastseg
+from fastseg import InputError
+from fastseg.video.reader import VideoReader
+from fastseg.video.writer import VideoWriter
+
+
+@pytest.fixture
+def fast():
+    return fastseg.compile(tiny_fcn())
+
+
+def pictures(path):
+    with contextlib.closing(VideoReader(path)) as reader:
+        return list(reader)
+
+
+def test_each_frame_gets_its_own_mask_and_time(fast, tmp_path):
+    frames = [picture(32, 48, seed=seed) for seed in range(4)]
+    path = write_video(tmp_path / "my clip: 1.MP4", frames, [0, 33, 200, 233])
+    results = list(fast.stream(path))
+    assert [r.index for r in results] == [0, 1, 2, 3]
+    assert [r.timestamp for r in results] == pytest.approx([0, 0.033, 0.2, 0.233])
+    for result, (_, frame) in zip(results, read_video(path), strict=True):
+        np.testing.assert_array_equal(result.frame, frame)
+        np.testing.assert_array_equal(result.mask, fast.segment(frame))
+        np.testing.assert_array_equal(result.overlay(), fastseg.overlay(frame, result.mask))
+        assert (result.source, result.dropped) == (str(path), 0)
+        assert result.latency > 0
+
+
+def test_a_closed_stream_ends(fast, tmp_path):
+    with fast.stream(write_video(tmp_path / "a.mp4", noise(5))) as results:
+        assert next(results).index == 0
+    assert list(results) == []
+
+
+@pytest.mark.parametrize(("turns", "mirrored"), itertools.product(range(4), [False, True]))
+def test_display_matrix(turns, mirrored, tmp_path):
+    stored = [picture(32, 48)]
+    ((_, plain),) = read_video(write_video(tmp_path / "plain.mp4", stored))
+    path = write_video(
+        tmp_path / "turned.mp4", stored, setup=lambda s: s.set_display_rotation(90 * turns, hflip=mirrored)
+    )
+    expected = np.rot90(plain, turns)
+    np.testing.assert_array_equal(pictures(path)[0].rgb, expected[:, ::-1] if mirrored else expected)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "full_range", "rgb"),
+    [(1, False, (254, 0, 0)), (6, False, (232, 0, 1)), (1, True, (239, 14, 14))],
+)
+def test_colour_matrix_and_range(matrix, full_range, rgb, tmp_path):
+    planes = np.concatenate([np.full((32, 32), 63), np.full((8, 32), 102), np.full((8, 32), 240)]).astype(
+        np.uint8
+    )
+
+    def tag(target):
+        target.colorspace, target.color_range = matrix, 2 if full_range else 1
+        return target
+
+    frame = tag(av.VideoFrame.from_ndarray(planes, "yuv420p"))
+    path = write_video(tmp_path / "red.mp4", [frame], setup=lambda stream: tag(stream.codec_context))
+    np.testing.assert_allclose(pictures(path)[0].rgb[16, 16], rgb, atol=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.mp4", {"pix_fmt": "yuv444p"}),
+        ("a.mov", {"pix_fmt": "yuv420p10le"}),
+        ("a.mkv", {"codec": "ffv1", "pix_fmt": "bgr0"}),
+        ("a.avi", {"codec": "mjpeg", "pix_fmt": "yuvj420p"}),
+        ("a.webm", {"codec": "libvpx-vp9"}),
+        ("a.ts", {}),
+        ("a.h264", {}),
+    ],
+)
+def test_formats(name, options, tmp_path):
+    frames = [np.full((32, 48, 3), (200, 30 * i, 60), np.uint8) for i in range(6)]
+    read = pictures(write_video(tmp_path / name, frames, **options))
+    assert [p.timestamp for p in read] == pytest.approx([i / 25 for i in range(6)], abs=1e-3)
+    np.testing.assert_allclose([p.rgb for p in read], frames, atol=5)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "count", "size"),
+    [
+        ("av1-10bit.mp4", 60, (1080, 1920)),
+        ("odd-479x359.webm", 30, (359, 479)),
+        ("phone-rotated-hlg.MOV", 4, (1280, 720)),
+        ("variable-rate-full-range.mp4", 7, (720, 1280)),
+    ],
+)
+def test_real_files(name, count, size):
+    with contextlib.closing(VideoReader(SHARED / "media" / name)) as reader:
+        assert [p.rgb.shape for p in reader] == [(*size, 3)] * count
+
+
+@pytest.mark.parametrize("kept", [0, 0.3, 0.8])
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})]
+)
+def test_a_cut_file_is_an_error(name, options, kept, fast, tmp_path):
+    path = write_video(tmp_path / name, noise(50), options=options)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(InputError, match=r"cut short|damaged"):
+        list(fast.stream(path))
+
+
+def test_a_url_is_refused_without_being_repeated(fast):
+    with pytest.raises(InputError, match="not a URL") as raised:
+        fast.stream("rtsp://user:secret@127.0.0.1/1")
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("size", [(32, 48), (33, 47)])
+@pytest.mark.parametrize("name", ["out.mp4", "OUT.MKV", "out.mov"])
+def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
+    times = [0, 0.033, 0.2, 0.233]
+    frames = [np.full((*size, 3), (220, 50 * i, 20), np.uint8) for i in range(4)]
+    source = VideoReader(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
+    with VideoWriter(tmp_path / name, source) as writer:
+        for frame, time in zip(frames, times, strict=True):
+            writer.write(frame, time)
+        assert not (tmp_path / name).exists()
+    written = pictures(tmp_path / name)
+    assert [p.timestamp for p in written] == pytest.approx(times, abs=1e-3)
+    np.testing.assert_allclose([p.rgb for p in written], frames, atol=5)
