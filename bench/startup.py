@@ -20,9 +20,8 @@ def main() -> None:
         fast.prepare(frame)
         built = time.perf_counter()
         fast.segment(frame)
-        print(
-            f"{size[0]}x{size[1]} on {fast.target}: built in {built - start:.3f} s, first mask at {time.perf_counter() - start:.3f} s"
-        )
+        done = time.perf_counter()
+        print(f"{size} on {fast.target}: built in {built - start:.3f} s, first mask at {done - start:.3f} s")
         start = time.perf_counter()
 
 

@@ -9,7 +9,8 @@ namespace {
 constexpr int kColumns = 32, kRows = 4, kGridLimit = 65535;
 
 template <class Pixel>
-__global__ void __launch_bounds__(kColumns * kRows) each_pixel(const Pixel pixel, int batch, int rows, int columns) {
+__global__ void __launch_bounds__(kColumns * kRows)
+    each_pixel(const Pixel pixel, int batch, int rows, int columns) {
   const int x = blockIdx.x * kColumns + threadIdx.x;
   if (x >= columns) return;
   for (int n = blockIdx.z; n < batch; n += gridDim.z)
@@ -35,7 +36,8 @@ void check(cudaError_t status) {
 
 void run_on_gpu(const Job& job, int device, uintptr_t stream) {
   check(cudaSetDevice(device));
-  std::visit([&](const auto& chosen) { dispatch(chosen, Launcher{reinterpret_cast<cudaStream_t>(stream)}); }, job);
+  const Launcher each{reinterpret_cast<cudaStream_t>(stream)};
+  std::visit([&](const auto& chosen) { dispatch(chosen, each); }, job);
   check(cudaGetLastError());
 }
 

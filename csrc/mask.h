@@ -30,6 +30,7 @@ struct StoredScores {
 
   static FASTSEG_PIXEL void add(const MaskJob& job, int n, int y, int x, int c, float weight, float* sum) {
     const auto pack = load<Lanes>(job.scores.at<T>(n, y, x) + c);
+    FASTSEG_LANES
     for (int i = 0; i < Lanes; ++i) sum[i] += weight * float(pack.lane[i]);
   }
 };
@@ -63,18 +64,17 @@ struct DeconvolvedScores {
     for (int i = 0; i < Lanes; ++i) sum[i] += weight * value[i];
   }
 
-  static FASTSEG_PIXEL void multiply_add(const T* in, int channels, const float* filter, int pitch, float* sum) {
+  static FASTSEG_PIXEL void multiply_add(const T* in, int channels, const float* filter, int pitch,
+                                         float* sum) {
     for (int k = 0; k < channels; k += 4) {
       const auto inputs = load<4>(in + k);
       FASTSEG_UNROLL
       for (int j = 0; j < 4; ++j) {
         if (k + j >= channels) break;
         const float input = float(inputs.lane[j]);
-        FASTSEG_UNROLL
-        for (int i = 0; i < Lanes; i += 4) {
-          const auto weights = load<4>(filter + (k + j) * pitch + i);
-          for (int lane = 0; lane < 4; ++lane) sum[i + lane] += input * weights.lane[lane];
-        }
+        const auto& weights = *reinterpret_cast<const Pack<float, Lanes>*>(filter + (k + j) * pitch);
+        FASTSEG_LANES
+        for (int i = 0; i < Lanes; ++i) sum[i] += input * weights.lane[i];
       }
     }
   }

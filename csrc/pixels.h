@@ -8,15 +8,24 @@
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
 #define FASTSEG_PIXEL __host__ __device__ __forceinline__
+#elif defined(__GNUC__)
+#define FASTSEG_PIXEL inline __attribute__((always_inline))
 #else
 #define FASTSEG_PIXEL inline
 #endif
 
-// On the device, an array stays in registers only if every loop over it unrolls.
+// On the device, an array stays in registers only if every loop over it unrolls. A loop over
+// lanes also has no dependence between its turns, so the host runs it as vector instructions.
 #ifdef __CUDA_ARCH__
 #define FASTSEG_UNROLL _Pragma("unroll")
+#define FASTSEG_LANES _Pragma("unroll")
 #else
 #define FASTSEG_UNROLL
+#ifdef _OPENMP
+#define FASTSEG_LANES _Pragma("omp simd")
+#else
+#define FASTSEG_LANES
+#endif
 #endif
 
 namespace fastseg {

@@ -13,14 +13,15 @@ struct PreprocessJob {
   uintptr_t overflow;     // an int that is set if a value does not fit FP16, or null
 };
 
-template <class In, class Out>
+// Without `Resized`, there is one tap of weight 1 on each axis.
+template <class In, class Out, bool Resized>
 struct PreprocessPixel {
   PreprocessJob job;
 
   FASTSEG_PIXEL float normalised(int n, int y, int x, int channel) const {
     const int source = job.swap_red_and_blue && channel < 3 ? 2 - channel : channel;
-    float sum = 0;
-    for (int r = 0; r < job.rows.count; ++r) {
+    float sum = Resized ? 0 : job.frame.at<In>(n, job.rows.first(y), job.columns.first(x))[source];
+    for (int r = 0; Resized && r < job.rows.count; ++r) {
       const In* row = job.frame.at<In>(n, job.rows.first(y) + r, job.columns.first(x)) + source;
       for (int s = 0; s < job.columns.count; ++s)
         sum += job.rows.weight(y, r) * job.columns.weight(x, s) * row[s * job.frame.pitch];
@@ -49,14 +50,20 @@ struct PreprocessPixel {
   }
 };
 
+template <class In, class Out, class Each>
+void dispatch_types(const PreprocessJob& job, Each each) {
+  const auto run = [&](auto pixel) { each(pixel, job.out.batch, job.out.height, job.out.width); };
+  const bool resized = job.rows.count > 1 || job.columns.count > 1;
+  resized ? run(PreprocessPixel<In, Out, true>{job}) : run(PreprocessPixel<In, Out, false>{job});
+}
+
 template <class Each>
 void dispatch(const PreprocessJob& job, Each each) {
-  const auto run = [&](auto pixel) { each(pixel, job.out.batch, job.out.height, job.out.width); };
   const bool bytes = job.frame.type == Type::uint8;
   if (job.out.type == Type::float16) {
-    bytes ? run(PreprocessPixel<uint8_t, Half>{job}) : run(PreprocessPixel<uint16_t, Half>{job});
+    bytes ? dispatch_types<uint8_t, Half>(job, each) : dispatch_types<uint16_t, Half>(job, each);
   } else {
-    bytes ? run(PreprocessPixel<uint8_t, float>{job}) : run(PreprocessPixel<uint16_t, float>{job});
+    bytes ? dispatch_types<uint8_t, float>(job, each) : dispatch_types<uint16_t, float>(job, each);
   }
 }
 

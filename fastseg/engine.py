@@ -49,7 +49,7 @@ class Engine:
             )
 
     def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
-        """`take` of each output, or None after an overflow. `take` must copy: the next call reuses the memory.
+        """`take` of each output, or None after an overflow. `take` must copy: the memory is reused.
 
         `x` is N x C x H x W, with any strides and on any device.
         """
@@ -80,7 +80,7 @@ class Engine:
 class CudaEngine(Engine):
     def __init__(self, plan: Plan, checked: bool) -> None:
         super().__init__(plan, checked)
-        self._report = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._report = torch.zeros(1, dtype=torch.int32).pin_memory()
         self._reported = self._report.numpy()
         self._stream = torch.cuda.current_stream()
         self._launch_all()  # loads the kernels, which a capture must not do
@@ -120,7 +120,7 @@ class CudaEngine(Engine):
         self._stream = stream
 
     def __del__(self) -> None:
-        # torch reuses freed memory at once on the stream that allocated it, which may not be the last one used.
+        # torch reuses freed memory at once on the stream that allocated it, even if another still uses it.
         with contextlib.suppress(Exception):
             self._stream.synchronize()
 

@@ -51,7 +51,7 @@ class Framing:
         padded = self._probe.padded(wanted)
         if padded is None:
             raise InputError(
-                f"the model accepts no input of {wanted} or somewhat larger ({self._probe.rejection(wanted)}); "
+                f"the model accepts no input near {wanted} ({self._probe.rejection(wanted)}); "
                 "if it takes one size only, give that as Preprocess(size=...) or --size"
             )
         self.note_accepted(padded)

@@ -39,7 +39,7 @@ def overlay(frame: Any, mask: Any, palette: Sequence[Colour] = DEFAULT_PALETTE, 
         raise InputError("the frame must be H x W x 3, in uint8")
     if ids.ndim not in (2, 3) or ids.shape[-2:] != pixels.shape[1:3] or ids.is_floating_point():
         raise InputError(
-            f"the mask must be integers of the frame's height and width, not {ids.dtype} of {tuple(ids.shape)}"
+            f"the mask must be integers of the frame's height and width, not {ids.dtype} {tuple(ids.shape)}"
         )
     if not 0 <= opacity <= 1:
         raise InputError(f"opacity must be from 0 to 1, not {opacity}")

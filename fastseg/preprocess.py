@@ -55,7 +55,7 @@ class Preprocess:
         return count if count > 1 else None
 
     def for_model_that_normalises(self, full_scale: float) -> "Preprocess":
-        """The defaults give way to a model that takes pixels from 0 to `full_scale` and normalises them itself."""
+        """The defaults give way to a model that normalises pixels from 0 to `full_scale` itself."""
         if self.mean is not IMAGENET_MEAN or self.std is not IMAGENET_STD:
             return self
         scale = 1.0 if full_scale == 255 and self.scale is BYTE_SCALE else self.scale

@@ -1,4 +1,4 @@
-"""What can be learned of a model by running it without data: the sizes it takes, and how it starts and ends."""
+"""What running a model without data shows: the sizes that it takes, and how it starts and ends."""
 
 import contextlib
 import copy

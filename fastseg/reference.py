@@ -44,13 +44,13 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
         case ops.Constant(value), []:
             return value
         case ops.Conv(), [x]:
-            x, padding = _padded(x, op, shape.hw, 0.0)
+            x, padding = padded(x, op, shape.hw)
             return _convolve(x, op.weight, op.bias, op.stride, padding, op.dilation, groups=op.groups)
         case ops.Deconv(weight, bias, stride, padding), [x]:
             full = _convolve(x, weight.transpose(0, 1), None, stride, transposed=True)
             return _window(full, padding, shape.hw) + bias[:, None, None]
         case ops.MaxPool(window, stride, _, dilation), [x]:
-            x, padding = _padded(x, op, shape.hw, -math.inf)
+            x, padding = padded(x, op, shape.hw, -math.inf)
             return F.max_pool2d(x, window, stride, padding, dilation)
         case ops.Mean(), [x]:
             return x.mean((2, 3), keepdim=True)
@@ -90,14 +90,10 @@ def _window(x: Tensor, origin: Pair, size: Pair, fill: float = 0.0) -> Tensor:
     return x.narrow(2, max(top, 0), height).narrow(3, max(left, 0), width)
 
 
-def is_symmetric(op: ops.Conv | ops.MaxPool, size: Pair, out: Pair) -> bool:
-    """Whether the same padding on both sides, which is all that torch offers, gives `out` windows."""
-    spare = [size[axis] + 2 * op.padding[axis] - op.reach(axis, out[axis]) for axis in (0, 1)]
-    return all(op.padding[axis] >= 0 and 0 <= spare[axis] < op.stride[axis] for axis in (0, 1))
-
-
-def _padded(x: Tensor, op: ops.Conv | ops.MaxPool, out: Pair, fill: float) -> tuple[Tensor, Pair]:
-    if is_symmetric(op, (x.shape[2], x.shape[3]), out):
+def padded(x: Tensor, op: ops.Conv | ops.MaxPool, out: Pair, fill: float = 0.0) -> tuple[Tensor, Pair]:
+    """An input, and a padding for both of its sides as torch wants it, that give `out` windows."""
+    spare = [x.shape[2 + axis] + 2 * op.padding[axis] - op.reach(axis, out[axis]) for axis in (0, 1)]
+    if all(op.padding[axis] >= 0 and 0 <= spare[axis] < op.stride[axis] for axis in (0, 1)):
         return x, op.padding
     return _window(x, (-op.padding[0], -op.padding[1]), (op.reach(0, out[0]), op.reach(1, out[1])), fill), (
         0,
@@ -115,7 +111,7 @@ def _convolve(
     transposed: bool = False,
     groups: int = 1,
 ) -> Tensor:
-    # This form takes "no TF32" as its last argument; the public ones read it from a flag shared by all threads.
+    # This form takes "no TF32" as its last argument; the public ones read a flag that all threads share.
     geometry = (stride, padding, dilation, transposed, (0, 0), groups)
     return torch._convolution(x, weight, bias, *geometry, False, False, True, False)
 

@@ -47,7 +47,7 @@ class Runner:
         with building():
             if self._rerun is None:
                 log.warning(
-                    "A value did not fit FP16, so such calls run again in FP32. precision='fp32' skips the first run."
+                    "A value did not fit FP16, so such calls run again in FP32; try precision='fp32'."
                 )
                 self._rerun = engine.build(self._plan(torch.float32), checked=False)
             return self._rerun

@@ -107,7 +107,7 @@ def _neighbours(index: tl.tensor, step: tl.tensor, centre: tl.tensor, size: tl.t
 def apply_steps(
     y: tl.tensor, operands: tl.tuple, where: tl.tuple, c: tl.tensor, pitch: tl.tensor, STEPS: tl.constexpr
 ) -> tl.tensor:
-    """`y` is [pixels, channels]; `where` is each pixel's (flat index, image, row, column, whether it exists)."""
+    """`y` is [pixels, channels]; `where` is each pixel's (flat index, image, row, column, validity)."""
     for i in tl.static_range(len(STEPS) // 3):
         if STEPS[3 * i] == "relu":
             y = tl.maximum(y, 0.0, propagate_nan=tl.PropagateNan.ALL)

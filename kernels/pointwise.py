@@ -74,7 +74,8 @@ def max_pool_kernel(
     batch: tl.int32, height: tl.int32, width: tl.int32, vectors: tl.int32,
     stride_y: tl.int32, stride_x: tl.int32, pad_y: tl.int32, pad_x: tl.int32,
     dilation_y: tl.int32, dilation_x: tl.int32,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     pitch = vectors * LANES
     pixel, c = _tile(pitch, PIXELS, CHANNELS)

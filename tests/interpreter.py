@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter fail on any access outside a kernel's own tensors, as compute-sanitizer would."""
+"""Makes Triton's interpreter fail on any access outside a kernel's own tensors."""
 
 import numpy as np
 import torch

@@ -60,7 +60,7 @@ def test_against_eager(data, published_iou, street):
         agreement.append([(masks[-1] == expected).mean(), (half.segment(frame) == expected).mean()])
     fp32, fp16 = 100 * np.array(agreement).T
     print(
-        f"logits {max(errors):.1e}; masks: FP32 {fp32.mean():.4f}%, FP16 {fp16.mean():.3f}%, worst frame {fp16.min():.3f}%"
+        f"logits {max(errors):.1e}; FP32 {fp32.mean():.4f}%, FP16 {fp16.mean():.3f}%, worst {fp16.min():.3f}%"
     )
     assert max(errors) < 1e-4
     assert fp32.min() >= 99.99

@@ -76,7 +76,7 @@ class Taps(NamedTuple):
 
 
 def phases(op: ops.Deconv) -> Tensor:
-    """A deconvolution as one small convolution for each position in a stride: [phase, out, in, rows, columns].
+    """A deconvolution as a convolution for each position in a stride: [phase, out, in, rows, columns].
 
     Output row t, padding included, has the phase t % stride, and its taps end at input row t // stride.
     """

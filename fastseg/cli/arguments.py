@@ -41,8 +41,8 @@ def parser() -> Parser:
     add(
         "--model",
         default="fcn_resnet50",
-        help="fcn_resnet50 (the default) or fcn_resnet101, both trained on COCO; a segmentation_models_pytorch "
-        "folder or hub id; a .pt2 file; or module:callable",
+        help="fcn_resnet50 (the default) or fcn_resnet101, both trained on COCO; a "
+        "segmentation_models_pytorch folder or hub id; a .pt2 file; or module:callable",
     )
     add(
         "--weights",

@@ -72,7 +72,9 @@ def _why_no_gpu() -> str:
         return "this torch is built without CUDA; for an NVIDIA GPU, install a CUDA build from pytorch.org"
     if shutil.which("nvidia-smi") is None:
         return "no NVIDIA driver was found; a GPU needs sm_80 (Ampere) or later and driver 580 or later"
-    return f"torch sees no GPU; check nvidia-smi, CUDA_VISIBLE_DEVICES, and that the driver has CUDA {torch.version.cuda}"
+    return (
+        f"torch sees no GPU; check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda}"
+    )
 
 
 def _why_no_compiler() -> str | None:

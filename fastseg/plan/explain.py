@@ -52,7 +52,8 @@ def explain(plan: Plan) -> str:
         [
             *table,
             "",
-            f"{len(plan.tasks)} launches on {plan.target} in {precision}, in an arena of {plan.arena_bytes / 2**20:.1f} MiB",
+            f"{len(plan.tasks)} launches on {plan.target} in {precision}",
+            f"arena: {plan.arena_bytes / 2**20:.1f} MiB",
             "fusions: " + (", ".join(f"{counts[name]} {name}" for name in FUSIONS if counts[name]) or "none"),
             *([f"fallback to PyTorch: {line}" for line in fallbacks(plan)] or ["fallbacks: none"]),
         ]

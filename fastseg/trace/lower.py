@@ -57,7 +57,7 @@ class Lowering:
             self._values[node] = error
 
     def _track_memory(self, node: fx.Node) -> bool:
-        """Whether the call writes in place. That is a plain op as long as nothing reads the old value later."""
+        """Whether the call writes in place. That is a plain op if nothing reads the old value later."""
         if not isinstance(node.target, torch._ops.OpOverload):
             if isinstance(node.target, torch._ops.HigherOrderOperator):  # its body may write to anything
                 raise UnsupportedError(f"it calls {node.target}")

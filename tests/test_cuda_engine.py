@@ -1,0 +1,77 @@
+"""CudaEngine's order of work, on stand-ins for torch.cuda. With a GPU, every other test runs the real one."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from support import compiled, eager, error
+from torch import nn
+
+from fastseg import engine
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real engine runs instead")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """The calls that were made, and the stream that is current."""
+
+    class Stream:
+        def __init__(self, priority=0):
+            pass
+
+        def synchronize(self):
+            Cuda.calls.append("synchronise")
+
+        def wait_stream(self, other):
+            Cuda.calls.append(("wait", self, other))
+
+    class Graph:
+        def capture_begin(self, capture_error_mode):
+            Cuda.calls.append(f"capture {capture_error_mode}")
+
+        def capture_end(self):
+            pass
+
+        def replay(self):
+            Cuda.calls.append("replay")
+            self.launch()
+
+    class Cuda:
+        calls = []  # noqa: RUF012
+        stream, other = Stream(), Stream()
+
+    def capture(launch, real=engine._capture):
+        graph = real(lambda: None)
+        graph.launch = launch
+        return graph
+
+    for name, value in {"Stream": Stream, "CUDAGraph": Graph, "current_stream": lambda: Cuda.stream}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", functools.partialmethod(torch.clone))
+    monkeypatch.setattr(engine, "_capture", capture)
+    monkeypatch.setattr(engine, "build", engine.CudaEngine)
+    return Cuda
+
+
+def test_one_capture_and_a_second_for_the_rerun(cuda, gpu):
+    model, x = nn.Conv2d(3, 4, 1), torch.randn(1, 3, 2, 2)
+    fast = compiled(model, gpu, "auto")
+    for scale, replays, tolerance in [(1, 1, 3e-3), (1e6, 2, 1e-5), (1, 1, 3e-3), (1e6, 2, 1e-5)]:
+        before = cuda.calls.count("replay")
+        assert error(fast(x * scale), eager(model, x * scale)) < tolerance
+        assert cuda.calls.count("replay") - before == replays
+    assert cuda.calls.count("capture thread_local") == 2
+
+
+def test_explicit_fp16_never_waits_on_the_host_but_orders_streams(cuda, gpu):
+    fast, x = compiled(nn.Conv2d(3, 4, 1), gpu, "fp16"), torch.randn(1, 3, 2, 2)
+    fast.prepare(x)
+    cuda.calls.clear()
+    fast(x)
+    first, cuda.stream = cuda.stream, cuda.other
+    fast(x)
+    assert cuda.calls == ["replay", ("wait", cuda.other, first), "replay"]
