@@ -24,7 +24,7 @@ class Options:
 class Builder:
     def __init__(self, network: Network, preprocess: Preprocess, options: Options) -> None:
         self._network = network
-        self._framing = Framing(network.probe, preprocess)
+        self._framing = Framing(network.probe, preprocess, network.opening.size)
         self._options = options
         self._reported: set[str] = set()
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
+import io
+import logging
 import threading
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -27,3 +30,15 @@ def building() -> Iterator[None]:
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         yield
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """When torch.export fails, it logs pages and prints its partial graph. We report the cause in a line."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

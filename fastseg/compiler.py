@@ -77,7 +77,7 @@ class CompiledModel:
     ) -> None:
         with building():
             self._network = Network(model, options.target.device)
-            full_scale = self._network.probe.own_normalisation()
+        full_scale = self._network.opening.full_scale
         self.target = options.target
         self.preprocess = preprocess.for_model_that_normalises(full_scale) if full_scale else preprocess
         self.classes = None if classes is None else tuple(classes)
@@ -134,7 +134,7 @@ class CompiledModel:
 
     def stream(self, source: str | os.PathLike[str]) -> Stream:
         """A `Result` for each frame of a video file, in order."""
-        grey = self._network.probe.channels == 1
+        grey = self._network.opening.grey
         return Stream(source, lambda rgb: self.segment(Image.fromarray(rgb) if grey else rgb), self.palette)
 
     def prepare(self, example: Any) -> None:
@@ -154,7 +154,7 @@ class CompiledModel:
         _check_choice("output", output, OUTPUTS)
         if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
             raise InputError(f"threshold must be a probability between 0 and 1, not {threshold!r}")
-        frames = as_frames(image, self._network.probe.channels)
+        frames = as_frames(image, self._network.opening.grey)
         order = "rgb" if frames.decoded else order
         return frames, FrameRequest(frames.pixels.shape, frames.pixels.dtype, order, output, threshold)
 

@@ -83,16 +83,17 @@ class CudaEngine(Engine):
         self._report = torch.zeros(1, dtype=torch.int32).pin_memory()
         self._reported = self._report.numpy()
         self._stream = torch.cuda.current_stream()
-        self._launch_all()  # loads the kernels, which a capture must not do
-        if self._overflow is not None:
-            self._overflow.zero_()
+        self._graph = None
+        if all(task.node.op.capturable for task in plan.tasks if isinstance(task.node.op, ops.Foreign)):
+            self._launch_all()  # loads the kernels, which a capture must not do
+            if self._overflow is not None:
+                self._overflow.zero_()
+            self._graph = _capture(self._launch_all)
         self._stream.synchronize()
-        foreign = [task.node.op for task in plan.tasks if isinstance(task.node.op, ops.Foreign)]
-        self._graph = _capture(self._launch_all) if all(op.capturable for op in foreign) else None
 
     def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
         with self._lock, torch.cuda.device(self._device):
-            stream = torch.cuda.current_stream()
+            stream = torch.cuda.current_stream(self._device)
             if stream != self._stream:
                 self._move_to(stream)
             self._input.copy_(x)
@@ -137,7 +138,7 @@ def _buffer(memory: Tensor, layout: Layout, node: Node) -> Buffer:
 
 
 def _capture(launch: Callable[[], Any]) -> torch.cuda.CUDAGraph:
-    """Unlike `torch.cuda.graph`, neither synchronises the device nor forbids anything to other threads."""
+    """Unlike `torch.cuda.graph`, does not synchronise the device, and lets other threads launch and copy."""
     graph = torch.cuda.CUDAGraph()
     # torch hands out streams from small pools; other threads are least likely to hold one of these.
     with torch.cuda.stream(torch.cuda.Stream(priority=-1)):

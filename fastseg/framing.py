@@ -30,10 +30,10 @@ class FrameRequest(NamedTuple):
 
 
 class Framing:
-    def __init__(self, probe: Probe, preprocess: Preprocess) -> None:
+    def __init__(self, probe: Probe, preprocess: Preprocess, declared_size: Pair | None) -> None:
         self._probe = probe
         self._preprocess = preprocess
-        self._first_size: Pair | None = None
+        self._first_size = declared_size
 
     def note_accepted(self, shape: Shape) -> None:
         """A dense layer fixes only the product of the sides, so a fixed-size model keeps its first size."""
@@ -89,4 +89,6 @@ def _threshold(probability: float | None, classes: int, ending: str | None) -> f
     """The threshold on the model's output, or None for one class for each pixel."""
     if probability is None and (classes == 1 or ending == "sigmoid"):
         probability = 0.5
-    return probability if probability is None or ending else logit(probability)
+    if probability is None or ending in ("sigmoid", "softmax"):
+        return probability
+    return math.log(probability) if ending == "log_softmax" else logit(probability)

@@ -18,11 +18,11 @@ class Frames(NamedTuple):
     decoded: bool = False  # by us, so the channels are known to be in RGB order
 
 
-def as_frames(image: Any, channels: int | None) -> Frames:
-    """Files and PIL images are converted to `channels`, if that is 1, and to RGB otherwise."""
+def as_frames(image: Any, grey: bool = False) -> Frames:
+    """Files and PIL images are converted to one channel if `grey`, and to RGB otherwise."""
     decoded = isinstance(image, str | os.PathLike | Image.Image)
     if decoded:
-        image = _decode(image, grey=channels == 1)
+        image = _decode(image, grey)
     pixels = as_tensor(image)
     if pixels.ndim not in (3, 4):
         raise InputError(f"an image must be H x W x C or N x H x W x C, not {_sides(pixels)}")

@@ -1,7 +1,8 @@
 """A model as static graphs, one for each input shape."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from fastseg.backends import Weights
 from fastseg.building import building
 from fastseg.errors import InputError
 from fastseg.ir import Binding, Graph, Node, Shape, ops
-from fastseg.probe import Probe, main_output, snapshot
+from fastseg.probe import Probe, main_output, opening, snapshot
 from fastseg.trace import Trace, trace
 
 MAX_TRACES = 8
@@ -40,6 +41,7 @@ class Network:
         self._device = device
         self._traces: deque[tuple[Trace, Weights]] = deque(maxlen=MAX_TRACES)
         self.probe = Probe(self._model)
+        self.opening = opening(self._model)
 
     def traced(self, shape: Shape) -> Static:
         """Raises UnsupportedError if the model cannot be traced."""
@@ -51,8 +53,11 @@ class Network:
         """The model's main output, from one call into PyTorch."""
         output = self.probe.outcome(shape).shape
         if not 2 <= len(output) <= 4 or output[0] != shape.n:
-            raise InputError(f"the model's main output is {output}, not N x C x H x W or N x C")
-        op = ops.Foreign(_MainOutput(self), (ops.Argument(0, 4),), (), reason, capturable=False)
+            raise InputError(
+                "a mask needs scores, but the model's main output is not floats of N x C x H x W or N x C; "
+                "if the model ends in an argmax, leave that out"
+            )
+        op = ops.Foreign(_MainOutput(self), (ops.Argument(0, 4),), (), reason, whole_model=True)
         # N x H x W is a model of one channel that drops that axis.
         padded = (output[0], 1, *output[1:]) if len(output) == 3 else (*output, 1, 1)[:4]
         node = Node(op, (Node(ops.Input(), (), shape, "input"),), Shape(*padded), "the whole model")
@@ -61,7 +66,7 @@ class Network:
     def eager(self, x: Tensor) -> Any:
         """The model itself, in true FP32."""
         # Another thread's tracing would intercept the model's modules.
-        with building(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with building(), _without_tf32():
             return self._model_on_device(x.to(self._device, torch.float32, copy=True))
 
     @cached_property
@@ -72,6 +77,16 @@ class Network:
         found = trace(self._model, shape)
         self._traces.appendleft((replace(found, graph=passes.fold_weights(found.graph)), Weights()))
         return self._traces[0]
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    settings: Any = torch.backends.cudnn
+    before, settings.conv.fp32_precision = settings.conv.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.conv.fp32_precision = before
 
 
 @dataclass(frozen=True)

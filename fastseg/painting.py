@@ -11,6 +11,7 @@ from torch import Tensor
 from fastseg import extension
 from fastseg.errors import InputError
 from fastseg.images import as_frames, as_tensor
+from fastseg.target import Target
 
 Colour: TypeAlias = tuple[int, int, int]
 
@@ -32,8 +33,10 @@ def overlay(frame: Any, mask: Any, palette: Sequence[Colour] = DEFAULT_PALETTE, 
     Ids past the palette's end start it again. Of C x H x W masks, one for each label, a pixel shows the
     first that is set, and no colour if none is.
     """
-    frames = as_frames(frame, 3)
+    frames = as_frames(frame)
     pixels = frames.pixels.contiguous()
+    if pixels.is_cuda and Target.of(pixels.device).cuda_problem:
+        return overlay(as_tensor(frame).cpu(), mask, palette, opacity).to(pixels.device)
     ids = as_tensor(mask).to(pixels.device)
     if frames.batched or pixels.dtype != torch.uint8 or pixels.shape[3] != 3:
         raise InputError("the frame must be H x W x 3, in uint8")

@@ -66,7 +66,7 @@ class Preprocess:
         if self.channels not in (None, channels):
             raise InputError(
                 f"the image has {channels} channel{'s' * (channels > 1)}, but the preprocessing is for "
-                f"{self.channels}; images are H x W x C"
+                f"{self.channels}; images are H x W x C, and mean and std need 1 or C values"
             )
         scale = 1 / torch.iinfo(dtype).max if self.scale is BYTE_SCALE else self.scale
         mean, std = (torch.tensor(v, dtype=torch.float64).expand(channels) for v in (self.mean, self.std))

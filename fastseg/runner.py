@@ -59,7 +59,7 @@ class Runner:
         """Kernels flag results, not weights. And a model that runs whole in PyTorch gains nothing."""
         for node in self._graph.nodes:
             match node.op:
-                case ops.Foreign(capturable=False):
+                case ops.Foreign(whole_model=True):
                     return False
                 case ops.Conv(weight) | ops.Deconv(weight) if not self._fits_half(weight):
                     return False

@@ -4,6 +4,7 @@ Activations are contiguous N x H x W x pitch tensors. The channels past the real
 that nothing depends on, so that every access is a whole, aligned vector.
 """
 
+import contextvars
 import inspect
 import os
 from collections.abc import Callable, Iterable
@@ -49,6 +50,11 @@ def compile_all(launches: Iterable[Launch]) -> None:
     """Compiles on several cores at once, and for every image size, so that a later size compiles nothing."""
     if triton.knobs.runtime.interpret:
         return
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
-        for launch in launches:
-            launch.compile()
+
+    def compile_in_parallel() -> None:
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
+            for launch in launches:
+                launch.compile()
+
+    # In a context of its own, because Triton 3.6 stays in that mode after an error or Ctrl-C.
+    contextvars.copy_context().run(compile_in_parallel)

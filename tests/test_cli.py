@@ -1,5 +1,6 @@
 """The command, as users type it."""
 
+import argparse
 import json
 import re
 import shutil
@@ -98,7 +99,12 @@ def test_ways_to_name_a_model(kind, folder):
         torch.save(model.state_dict(), weights)
     elif kind == "lightning":
         torch.save(
-            {"epoch": 3, "state_dict": {f"module.net.{k}": v for k, v in model.state_dict().items()}}, weights
+            {
+                "hyper_parameters": argparse.Namespace(rate=1),
+                "state_dict": {f"module.net.{k}": v for k, v in model.state_dict().items()}
+                | {"loss.weight": torch.ones(5)},
+            },
+            weights,
         )
     else:
         torch.export.save(torch.export.export(model, (torch.zeros(1, 3, 8, 8),)), "model.pt2")
@@ -118,6 +124,7 @@ def test_ways_to_name_a_model(kind, folder):
         (f"cut.mkv --model {TINY} -o old.mp4", "cut short"),
         ("in.mp4 --model resnet9000 -o old.mp4", "unknown model 'resnet9000'"),
         ("in.mp4 --model ./absent/pan", "unknown model"),
+        ("in.mp4 --model junk.pt2", "cannot load the model junk.pt2"),
         ("in.mp4 --model .", "no config.json"),
         ("in.mp4 --model absent:net", "No module named 'absent'"),
         ("in.mp4 --model builtins:dict", "not a torch.nn.Module"),
@@ -138,6 +145,7 @@ def test_bad_input_gets_one_line_and_changes_no_file(arguments, message, folder,
     for name, content in {
         "cut.mkv": whole[: len(whole) // 2],
         "text.mp4": b"hello",
+        "junk.pt2": b"hello",
         "old.mp4": b"precious",
     }.items():
         (folder / name).write_bytes(content)

@@ -15,7 +15,7 @@ def test_kernels_compile(capability):
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": str(ROOT / "bench"),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     command = [sys.executable, ROOT / "tests" / "codegen.py", str(capability)]
     found = json.loads(subprocess.check_output(command, env=environment))

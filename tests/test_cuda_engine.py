@@ -5,7 +5,8 @@ import functools
 
 import pytest
 import torch
-from support import compiled, eager, error
+import torch.nn.functional as F
+from support import Net, compiled, eager, error
 from torch import nn
 
 from fastseg import engine
@@ -47,7 +48,11 @@ def cuda(monkeypatch):
         graph.launch = launch
         return graph
 
-    for name, value in {"Stream": Stream, "CUDAGraph": Graph, "current_stream": lambda: Cuda.stream}.items():
+    for name, value in {
+        "Stream": Stream,
+        "CUDAGraph": Graph,
+        "current_stream": lambda *_: Cuda.stream,
+    }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
@@ -75,3 +80,11 @@ def test_explicit_fp16_never_waits_on_the_host_but_orders_streams(cuda, gpu):
     first, cuda.stream = cuda.stream, cuda.other
     fast(x)
     assert cuda.calls == ["replay", ("wait", cuda.other, first), "replay"]
+
+
+@pytest.mark.filterwarnings("ignore::fastseg.FallbackWarning")
+@pytest.mark.parametrize(("function", "captured"), [(F.gelu, True), (torch.linalg.inv, False)])
+def test_an_op_that_may_wait_for_the_host_is_not_captured(function, captured, cuda, gpu):
+    model, x = Net(lambda _, x: function(x)), torch.eye(2) + torch.rand(1, 3, 2, 2) / 4
+    assert error(compiled(model, gpu, strict=False)(x), function(x)) < 1e-5
+    assert ("replay" in cuda.calls) == captured

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, compiled, eager, error
+from support import CPU, Net, compiled, eager, error
 from torch import nn
 
 from fastseg.ir import Shape
@@ -123,8 +123,6 @@ def test_triton_agrees_with_eager(case, precision, gpu):
 
 @pytest.mark.parametrize("case", CASES)
 def test_cpu_agrees_with_eager(case):
-    from support import CPU
-
     make, shape = CASES[case]
     check(make(), shape, CPU, "fp32")
 

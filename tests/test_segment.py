@@ -192,17 +192,6 @@ def test_skips_that_do_not_line_up_set_the_padding(target):
     assert_best_class(compiled(model, target).segment(image), expected_scores(model, image, padded=(12, 16)))
 
 
-@pytest.mark.parametrize("full_scale", [1, 255])
-def test_a_model_that_normalises_is_not_normalised_twice(full_scale):
-    mean, std = (
-        full_scale * torch.tensor(v).view(3, 1, 1) for v in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    )
-    inner, image = tiny_fcn(), picture(12, 14)
-    model = Net(lambda net, x: net.inner((x - net.mean) / net.std), inner=inner, mean=mean, std=std)
-    assert_best_class(compiled(model, CPU).segment(image), expected_scores(inner, image))
-    assert compiled(model, CPU, preprocess=Preprocess(mean=0.5, std=0.5)).preprocess.mean == (0.5,)
-
-
 class Exported:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__

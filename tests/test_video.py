@@ -138,3 +138,19 @@ def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
     written = pictures(tmp_path / name)
     assert [p.timestamp for p in written] == pytest.approx(times, abs=1e-3)
     np.testing.assert_allclose([p.rgb for p in written], frames, atol=5)
+
+
+def test_an_output_that_ends_in_long_pauses_states_its_whole_length(tmp_path):
+    source = VideoReader(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
+    with VideoWriter(tmp_path / "out.mp4", source) as writer:
+        for time in [0.033 * i for i in range(30)] + [3, 6, 9]:
+            writer.write(picture(32, 48), time)
+    with av.open(tmp_path / "out.mp4") as video:
+        assert video.duration / av.time_base >= 9
+
+
+def test_time_goes_on_through_joined_recordings(tmp_path):
+    (tmp_path / "joined.ts").write_bytes(2 * write_video(tmp_path / "part.ts", noise(5)).read_bytes())
+    assert [p.timestamp for p in pictures(tmp_path / "joined.ts")] == pytest.approx(
+        [i / 25 for i in range(10)]
+    )

@@ -47,6 +47,8 @@ class TorchBackend(Backend):
                 )
             case Tensor():
                 return self.weights.get(value, "device", lambda: value.to(device))
+            case torch.device():  # the model was traced on the CPU
+                return device
             case tuple():
                 return tuple(map(self._moved, value))
         if is_dataclass(value) and type(value).__module__ == ops.__name__ and not isinstance(value, type):

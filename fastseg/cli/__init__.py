@@ -13,8 +13,12 @@ from fastseg.errors import FastsegError
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
-    # A kill then unwinds as Ctrl-C does, and leaves no partial file.
-    on_kill = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A kill or a closed terminal then unwinds as Ctrl-C does, and leaves no partial file.
+    endings = [
+        s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP") and signal.getsignal(s) == signal.SIG_DFL
+    ]
+    for ending in endings:
+        signal.signal(ending, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -26,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("fastseg: interrupted", file=sys.stderr)
         return 130
     finally:
-        signal.signal(signal.SIGTERM, on_kill)
+        for ending in endings:
+            signal.signal(ending, signal.SIG_DFL)
     return 0
 
 

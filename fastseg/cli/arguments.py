@@ -27,7 +27,7 @@ def numbers(text: str) -> list[float]:
 def number(text: str) -> float:
     try:
         return float(Fraction(text))
-    except ZeroDivisionError as error:
+    except ArithmeticError as error:
         raise ValueError(text) from error
 
 

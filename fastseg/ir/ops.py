@@ -171,7 +171,8 @@ class Foreign:
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     reason: str
-    capturable: bool = True  # whether a CUDA graph can hold the call
+    capturable: bool = False  # whether a CUDA graph can hold the call
+    whole_model: bool = False
 
 
 Op: TypeAlias = (

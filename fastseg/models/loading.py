@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastseg.building import quietly
 from fastseg.errors import ModelError, one_line
 from fastseg.models.card import FILE_NAME, ModelCard, read_card
 from fastseg.models.weights import load_weights, read_weights
@@ -43,7 +44,7 @@ def _find(name: str) -> tuple[nn.Module, ModelCard]:
             raise ModelError(f"{name} is not a segmentation_models_pytorch folder: it has no config.json")
         return _segmentation_models(path)
     if path.is_file() and path.suffix.lower() == ".pt2":
-        with path.open("rb") as file:
+        with path.open("rb") as file, quietly():
             return torch.export.load(file).module(), read_card(path.parent)
     if re.fullmatch(r"[\w.]+:[\w.]+", name):
         return _imported(name), ModelCard()

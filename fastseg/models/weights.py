@@ -1,5 +1,6 @@
 """Weights from a file into a model."""
 
+import argparse
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,22 +12,29 @@ from torch import nn
 
 from fastseg.errors import ModelError, one_line
 
+STATE_KEYS = ("state_dict", "model_state_dict", "model")
+
 
 def read_weights(path: Path) -> Mapping[str, Any]:
     """Takes safetensors, a state dict or a Lightning checkpoint, and runs no code from it."""
     try:
-        saved: Any = (
-            load_file(path)
-            if path.suffix.lower() == ".safetensors"
-            else torch.load(path, "cpu", weights_only=True)
-        )
+        with torch.serialization.safe_globals([argparse.Namespace]):  # Lightning's hyperparameters
+            saved: Any = (
+                load_file(path)
+                if path.suffix.lower() == ".safetensors"
+                else torch.load(path, "cpu", weights_only=True)
+            )
     except pickle.UnpicklingError as error:
         raise ModelError(
             f"cannot read the weights {path}: it holds more than tensors, or is no checkpoint"
         ) from error
     except Exception as error:
         raise ModelError(f"cannot read the weights {path}: {one_line(error)}") from error
-    state = saved.get("state_dict", saved) if isinstance(saved, Mapping) else saved
+    state = (
+        next((saved[key] for key in STATE_KEYS if key in saved), saved)
+        if isinstance(saved, Mapping)
+        else saved
+    )
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise ModelError(f"{path} holds a {type(state).__name__}, not a state dict")
     return state
@@ -42,9 +50,11 @@ def load_weights(model: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def _without_prefix(state: Mapping[str, Any], wanted: set[str]) -> Mapping[str, Any]:
-    """Wrappers such as DataParallel and Lightning put their own name before every key."""
-    while state and wanted.isdisjoint(state) and len({key.partition(".")[0] for key in state}) == 1:
-        if not all("." in key for key in state):
-            break
-        state = {key.partition(".")[2]: value for key, value in state.items()}
-    return state
+    """Wrappers such as DataParallel and Lightning put their own name before the model's keys."""
+    anchor = min(wanted, default="")
+    prefixes = [key.removesuffix(anchor) for key in state if f".{key}".endswith(f".{anchor}")]
+    fitting = [prefix for prefix in prefixes if all(prefix + key in state for key in wanted)]
+    if len(fitting) > 1 and "" not in fitting:
+        raise ModelError(f"the weights hold the model more than once, under {' and '.join(fitting)}")
+    prefix = min(fitting or prefixes or [""], key=len)
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}

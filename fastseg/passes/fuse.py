@@ -90,6 +90,6 @@ def _step(op: ops.Add | ops.Mul | ops.Activation, operand: Node, node: Node) -> 
         and operand.shape.hw == node.shape.hw
     ):
         (source,) = operand.inputs
-        broadcast = isinstance(operand.op, ops.Resize) and source.shape.hw == (1, 1)
+        broadcast = isinstance(operand.op, ops.Resize) and isinstance(source.op, ops.Mean | ops.Gate)
         return Step(op, source, None if broadcast else operand.op)
     return Step(op, operand)

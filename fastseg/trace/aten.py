@@ -1,5 +1,6 @@
 """How each ATen op becomes IR. A rule that returns None leaves its call to PyTorch."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -216,3 +217,15 @@ RULES: dict[str, Callable[..., Node | None]] = {
     **dict.fromkeys(["alias.default", "clone.default", "contiguous.default", "detach.default"], unchanged),
     **dict.fromkeys(["to.dtype", "to.dtype_layout", "to.device", "type_as.default"], unchanged),
 }
+
+
+# Parts of the names of ops that never wait for the host. One that does would break a CUDA graph's capture.
+_CAPTURABLE = re.compile(
+    r"conv|pool|upsample|_norm$|softmax|pad|shuffle|hard|relu|^(cat|slice|mean|sum|permute|transpose|flip)$"
+)
+
+
+def is_capturable(target: torch._ops.OpOverload) -> bool:
+    name = target.__name__.partition(".")[0].strip("_")
+    known = torch.Tag.pointwise in target.tags or (_CAPTURABLE.search(name) and not name.startswith("linalg"))
+    return target.namespace == "aten" and bool(known)

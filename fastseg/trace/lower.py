@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from fastseg.errors import UnsupportedError
 from fastseg.ir import Formula, Node, Shape, ops
-from fastseg.trace.aten import RULES, Call, Value
-from fastseg.trace.symbols import SYMBOLIC, Symbols
+from fastseg.trace.aten import RULES, Call, Value, is_capturable
+from fastseg.trace.symbols import SYMBOLIC, SizeError, Symbols
 
 
 class Lowering:
@@ -96,7 +96,7 @@ class Lowering:
         leaves = tree_leaves((args, kwargs))
         if not any(isinstance(leaf, Value) for leaf in leaves):
             if any(isinstance(leaf, Formula) for leaf in leaves):
-                raise UnsupportedError(f"{node.target} makes a tensor from the input's size")
+                raise SizeError(f"{node.target} makes a tensor from the input's size")
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
                 raise UnsupportedError(f"{node.target} is random")
             # A write goes to a copy, because nodes that are already built may hold the old value.
@@ -140,5 +140,7 @@ def _foreign(call: Call, target: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return tuple(map(placeholder, value)) if isinstance(value, tuple) else value
 
     reason = f"no kernel for {target}" + (" with these arguments" if known else "")
-    op = ops.Foreign(target, placeholder(args), placeholder(tuple(kwargs.items())), reason)
+    op = ops.Foreign(
+        target, placeholder(args), placeholder(tuple(kwargs.items())), reason, is_capturable(target)
+    )
     return call.node(op, *inputs)

@@ -38,6 +38,10 @@ _FUNCTIONS = {
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+class SizeError(UnsupportedError):
+    """A trace for other or fixed sizes may succeed."""
+
+
 class Symbols:
     def __init__(self, example: torch.Tensor) -> None:
         """`example` is the fake tensor that stood for the input while the model was traced."""
@@ -81,7 +85,7 @@ class Symbols:
             return int(expression) if expression.is_Integer else float(expression)
         expression = _ascending(expression)
         if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
-            raise UnsupportedError(f"the size {expression} does not follow from the input's shape")
+            raise SizeError(f"the size {expression} does not follow from the input's shape")
         return Formula(function, tuple(map(self._convert, expression.args)))
 
 

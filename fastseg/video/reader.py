@@ -13,6 +13,7 @@ import numpy as np
 from fastseg.errors import InputError
 from fastseg.video.picture import Display, orientation
 
+COVER_ART = av.stream.Disposition.attached_pic
 DEFAULT_RATE = Fraction(25)
 # How much sooner than its header says a whole file may end, beyond the longest pause between its frames.
 SLACK_SECONDS = 0.1
@@ -39,7 +40,11 @@ class VideoReader:
         except av.FFmpegError as error:
             raise self._unreadable(error.strerror) from error
         stream = self._container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+        if (
+            not isinstance(stream, av.VideoStream)
+            or stream.codec_context is None
+            or stream.disposition & COVER_ART
+        ):
             self.close()
             raise self._unreadable("it has no video stream that can be decoded")
         self._stream = stream
@@ -52,23 +57,22 @@ class VideoReader:
         )
 
     def __iter__(self) -> Iterator[Picture]:
-        display, start, timestamp = Display(), None, -1 / float(self.rate)
+        display, origin, last = Display(), 0.0, None
         try:
             for frame in self._frames():
                 decoded_at = time.perf_counter()
-                if timestamp < 0 and orientation(frame)[0]:
+                if last is None and orientation(frame)[0]:
                     self.pixel_aspect = 1 / self.pixel_aspect
-                if frame.pts is None:  # a raw stream
-                    timestamp += 1 / float(self.rate)
-                else:
-                    start = frame.time if start is None else start
-                    timestamp = frame.time - start
-                yield Picture(display.rgb(frame), timestamp, decoded_at)
+                # A raw stream has no clock, and that of joined recordings starts again.
+                timestamp = 0.0 if last is None else last + 1 / float(self.rate)
+                if frame.pts is not None:
+                    if last is None or frame.time - origin <= last:
+                        origin = frame.time - timestamp
+                    timestamp = frame.time - origin
+                yield Picture(display.rgb(frame), last := timestamp, decoded_at)
         except av.FFmpegError as error:
-            raise self._unreadable(
-                f"it is damaged after {max(timestamp, 0):.2f} s ({error.strerror})"
-            ) from error
-        if timestamp < 0 and start is None:
+            raise self._unreadable(f"it is damaged after {last or 0:.2f} s ({error.strerror})") from error
+        if last is None:
             raise self._unreadable("it has no frames")
 
     def close(self) -> None:

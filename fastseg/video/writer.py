@@ -16,7 +16,8 @@ from fastseg.errors import OutputError
 from fastseg.video.reader import VideoReader
 
 CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}
-ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20"}
+# With B-frames, an MP4 whose last frames are far apart would state too short a length.
+ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20", "bf": "0"}
 
 
 class VideoWriter:
