@@ -1,6 +1,7 @@
 """A model as static graphs, one for each input shape."""
 
 import contextlib
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -76,6 +77,7 @@ class Network:
     def _trace(self, shape: Shape) -> tuple[Trace, Weights]:
         found = trace(self._model, shape)
         self._traces.appendleft((replace(found, graph=passes.fold_weights(found.graph)), Weights()))
+        gc.collect()  # export leaves so much garbage that a later call would stall on it
         return self._traces[0]
 
 

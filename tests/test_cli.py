@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import STREET, picture, tiny_fcn
+from torchvision.models.segmentation import fcn_resnet50
 from videos import noise, read_video, write_video
 
 import fastseg
@@ -199,3 +200,17 @@ def test_a_model_card_as_windows_saves_it(encoding, tmp_path):
     (tmp_path / "my model" / "fastseg.json").write_text(json.dumps(card, ensure_ascii=False), encoding)
     read = load_model(str(tmp_path / "my model"))[1]
     assert (read.preprocess.size, read.classes, read.palette) == ((128, 256), ["café"], [[1, 2, 3]])
+
+
+def test_a_hub_id_brings_its_model_card(monkeypatch, folder):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"lab/street": PAN}[name])
+    assert load_model("lab/street")[1].classes[3] == "road"
+    with pytest.raises(fastseg.ModelError, match="unknown model 'lab/absent'"):
+        load_model("lab/absent")
+
+
+def test_a_built_in_model_takes_its_classes_from_the_weights(folder):
+    state = fcn_resnet50(weights_backbone=None, num_classes=4).state_dict()
+    torch.save({"model": state}, "tuned.pth")
+    loaded = load_model("fcn_resnet50", folder / "tuned.pth")[0]
+    assert torch.equal(loaded.classifier[4].weight, state["classifier.4.weight"])

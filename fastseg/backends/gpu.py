@@ -8,17 +8,20 @@ from fastseg.ir import Node, Shape, Step, ops
 from fastseg.kernels import conv, epilogue, gate, launch, pointwise
 from fastseg.target import Card
 
+MAX_WEIGHTS = 2**30  # half of what 32-bit offsets reach, since packing pads them
+
 
 class TritonBackend(Backend):
     name = "triton"
     handles = (ops.Conv, ops.Deconv, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity)
 
     def refusal(self, node: Node) -> str | None:
-        return (
-            "no kernel for grouped convolution"
-            if isinstance(node.op, ops.Conv) and node.op.groups > 1
-            else None
-        )
+        match node.op:
+            case ops.Conv(groups=groups) if groups > 1:
+                return "no kernel for grouped convolution"
+            case ops.Conv(weight) | ops.Deconv(weight) if weight.numel() > MAX_WEIGHTS:
+                return f"the kernels index at most {MAX_WEIGHTS:,} weights in a layer"
+        return None
 
     def scratch_bytes(self, node: Node) -> int:
         match node.op:

@@ -34,6 +34,7 @@ class Probe:
         self._outcomes: Cache[Shape, Outcome] = Cache(256)
         self._needs_values = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
         self._takes_empty_batch: bool | None = None
+        self._fixed: bool | None = None
 
     def outcome(self, shape: Shape) -> Outcome:
         """Raises InputError if the model rejects the shape."""
@@ -65,9 +66,10 @@ class Probe:
 
     def is_fixed(self, accepted: Shape) -> bool:
         """Whether the model takes only about this size, as one with a dense layer on its pixels does."""
-        return not any(
-            self.accepts(accepted.at((2 * accepted.h - odd, 2 * accepted.w - odd))) for odd in (0, 1)
-        )
+        if self._fixed is None:
+            larger = [(accepted.h + 256, accepted.w + 256), (2 * accepted.h, 2 * accepted.w)]
+            self._fixed = not any(self.accepts(accepted.at(size)) for size in larger)
+        return self._fixed
 
     @cached_property
     def _hollow_model(self) -> nn.Module:
