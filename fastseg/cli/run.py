@@ -24,17 +24,15 @@ def main(args: Namespace) -> None:
             first = next(iter(source))
         fast = compiled_model(args)
         print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
-        if (
-            fast.segment(Image.fromarray(first.rgb)).ndim < 2 and writer
-        ):  # this also builds, outside the timing
+        mask = fast.segment(Image.fromarray(first.rgb))  # this also builds, outside the timing
+        if writer and mask.ndim < 2:
             raise InputError(
                 "the model gives labels for the whole frame, so there is no mask to draw; leave out -o"
             )
         latencies, start = array("f"), time.perf_counter()
         results = stack.enter_context(fast.stream(args.video))
-        for result in stack.enter_context(
-            tqdm(results, total=source.expected_frames, unit="frame", leave=False, disable=None)
-        ):
+        progress = tqdm(results, total=source.expected_frames, unit="frame", leave=False, disable=None)
+        for result in stack.enter_context(progress):
             latencies.append(result.latency)
             if writer:
                 writer.write(result.overlay(), result.timestamp)
