@@ -45,7 +45,7 @@ def test_a_closed_stream_ends(fast, tmp_path):
     assert list(results) == []
 
 
-@pytest.mark.parametrize(("turns", "mirrored"), itertools.product(range(4), [False, True]))
+@pytest.mark.parametrize(("turns", "mirrored"), list(itertools.product(range(4), [False, True])))
 def test_display_matrix(turns, mirrored, tmp_path):
     stored = [picture(32, 48)]
     ((_, plain),) = read_video(write_video(tmp_path / "plain.mp4", stored))
@@ -154,3 +154,12 @@ def test_time_goes_on_through_joined_recordings(tmp_path):
     assert [p.timestamp for p in pictures(tmp_path / "joined.ts")] == pytest.approx(
         [i / 25 for i in range(10)]
     )
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.asf", "a.mp4", "a.mkv", "a.ts", "a.flv"])
+def test_b_frames_keep_their_times(name, tmp_path):
+    frames = [np.roll(picture(48, 64), i, 1) for i in range(30)]
+    path = write_video(tmp_path / name, frames, setup=lambda stream: setattr(stream, "options", {"bf": "3"}))
+    with av.open(path) as video:
+        assert any(frame.pict_type == av.video.frame.PictureType.B for frame in video.decode(video=0))
+    assert [p.timestamp for p in pictures(path)] == pytest.approx([i / 25 for i in range(30)], abs=1e-3)

@@ -14,6 +14,8 @@ from fastseg.errors import InputError
 from fastseg.video.picture import Display, orientation
 
 COVER_ART = av.stream.Disposition.attached_pic
+# FFmpeg makes these up, and with B-frames they come out of order.
+WITHOUT_PRESENTATION_TIMES = ("avi", "asf")
 DEFAULT_RATE = Fraction(25)
 # How much sooner than its header says a whole file may end, beyond the longest pause between its frames.
 SLACK_SECONDS = 0.1
@@ -23,6 +25,29 @@ class Picture(NamedTuple):
     rgb: np.ndarray
     timestamp: float  # seconds from the first frame
     decoded_at: float  # by time.perf_counter
+
+
+class _Clock:
+    """Seconds from the first frame, which never go back."""
+
+    def __init__(self, container: av.ContainerFormat, time_base: Fraction, rate: Fraction) -> None:
+        self._by_decoding_time = container.name in WITHOUT_PRESENTATION_TIMES
+        # In MPEG streams, the clock starts again where recordings were joined.
+        self._may_restart = bool(container.flags & av.format.Flags.ts_discont.value)  # type: ignore[operator]
+        self._tick, self._interval = time_base, 1 / float(rate)
+        self._origin: float | None = None
+        self.last: float | None = None
+
+    def time_of(self, frame: av.VideoFrame) -> float:
+        ticks = frame.dts if self._by_decoding_time else frame.pts
+        now = 0.0 if self.last is None else self.last + self._interval  # all there is for a raw stream
+        if ticks is not None:
+            stated, last = float(ticks * self._tick), self.last or 0.0
+            if self._origin is None or (self._may_restart and stated - self._origin <= last):
+                self._origin = stated - now
+            now = max(stated - self._origin, last)
+        self.last = now
+        return now
 
 
 class VideoReader:
@@ -57,22 +82,18 @@ class VideoReader:
         )
 
     def __iter__(self) -> Iterator[Picture]:
-        display, origin, last = Display(), 0.0, None
+        display, clock = Display(), _Clock(self._container.format, self.time_base, self.rate)
         try:
             for frame in self._frames():
                 decoded_at = time.perf_counter()
-                if last is None and orientation(frame)[0]:
+                if clock.last is None and orientation(frame)[0]:
                     self.pixel_aspect = 1 / self.pixel_aspect
-                # A raw stream has no clock, and that of joined recordings starts again.
-                timestamp = 0.0 if last is None else last + 1 / float(self.rate)
-                if frame.pts is not None:
-                    if last is None or frame.time - origin <= last:
-                        origin = frame.time - timestamp
-                    timestamp = frame.time - origin
-                yield Picture(display.rgb(frame), last := timestamp, decoded_at)
+                yield Picture(display.rgb(frame), clock.time_of(frame), decoded_at)
         except av.FFmpegError as error:
-            raise self._unreadable(f"it is damaged after {last or 0:.2f} s ({error.strerror})") from error
-        if last is None:
+            raise self._unreadable(
+                f"it is damaged after {clock.last or 0:.2f} s ({error.strerror})"
+            ) from error
+        if clock.last is None:
             raise self._unreadable("it has no frames")
 
     def close(self) -> None:
