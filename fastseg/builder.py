@@ -31,9 +31,8 @@ class Builder:
     def runner(self, request: Shape | FrameRequest) -> Runner | None:
         """None for a tensor that goes straight to the PyTorch model, whose outputs may be anything."""
         runner, causes = self._plan(request)
-        if self._options.backend == "auto" and (
-            new := [cause for cause in causes if cause not in self._reported]
-        ):
+        new = [cause for cause in causes if cause not in self._reported]
+        if new and self._options.backend == "auto":
             if self._options.strict:
                 raise UnsupportedError(f"strict=True, but PyTorch would have to run {'; '.join(new)}")
             self._reported.update(new)

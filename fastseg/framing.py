@@ -54,7 +54,6 @@ class Framing:
                 f"the model accepts no input near {wanted} ({self._probe.rejection(wanted)}); "
                 "if it takes one size only, give that as Preprocess(size=...) or --size"
             )
-        self.note_accepted(padded)
         if padded != wanted and self._is_fixed(padded):
             normalise = replace(normalise, size=padded.hw)
         return normalise, padded

@@ -32,9 +32,9 @@ class Runner:
         self._rerun: engine.Engine | None = None
 
     def __call__(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T]:
-        results = (self._first or self.build()).run(x, take) or (self._rerun or self._build_rerun()).run(
-            x, take
-        )
+        results = (self._first or self.build()).run(x, take)
+        if results is None:
+            results = (self._rerun or self._build_rerun()).run(x, take)
         assert results
         return results
 

@@ -9,7 +9,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import triton
@@ -36,7 +36,7 @@ class Launch:
     args: tuple[Any, ...]
     constants: dict[str, Any]
     # The constants that the same layer would run with at other image sizes.
-    alternatives: tuple[dict[str, Any], ...] = field(default=())
+    alternatives: tuple[dict[str, Any], ...] = ()
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.args, **self.constants)

@@ -65,9 +65,8 @@ class NativeBackend(Backend):
 
     def _deconv(self, op: ops.Deconv) -> native.Deconv:
         def pack() -> list[Tensor]:
-            spare = -len(op.bias) % (
-                8 if len(op.bias) <= 32 else 32
-            )  # the kernel takes up to 32 classes at a time
+            multiple = 8 if len(op.bias) <= 32 else 32  # the kernel takes up to 32 classes at a time
+            spare = -len(op.bias) % multiple
             tensors = (layouts.phases(op).permute(0, 3, 4, 2, 1), op.bias)
             return [F.pad(tensor, (0, spare)).contiguous().to(self.target.device) for tensor in tensors]
 

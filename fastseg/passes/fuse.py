@@ -20,10 +20,8 @@ POOL_WINDOWS = (2, 4, 8)  # whole windows must fill a tile of the convolution
 def fuse_gate(node: Node, readers: Readers) -> Node | None:
     """dense(mean(x)) in one launch."""
     match node:
-        case Node(ops.Conv(weight, bias), (Node(ops.Mean()) as mean,)) if readers[mean] == 1 and is_dense(
-            node
-        ):
-            if node.shape.c <= MAX_GATE_CHANNELS:
+        case Node(ops.Conv(weight, bias), (Node(ops.Mean()) as mean,)):
+            if readers[mean] == 1 and is_dense(node) and node.shape.c <= MAX_GATE_CHANNELS:
                 return replace(node, op=ops.Gate(weight, bias), inputs=mean.inputs)
     return None
 

@@ -10,21 +10,10 @@ from torch.utils._pytree import tree_leaves
 SQUASHING = ("sigmoid", "softmax", "log_softmax")
 # Ops whose results stay within the range of their tensor arguments.
 KEEPING = (
-    *(
-        "alias",
-        "clone",
-        "detach",
-        "to_copy",
-        "view",
-        "unsafe_view",
-        "squeeze",
-        "unsqueeze",
-        "permute",
-        "expand",
-    ),
-    *("slice", "select", "flip", "rot90", "cat", "stack", "constant_pad_nd", "clamp", "mean", "maximum"),
-    *("upsample_bilinear2d", "upsample_nearest2d", "upsample_nearest_exact2d"),
-)
+    "alias", "clone", "detach", "to_copy", "view", "unsafe_view", "squeeze", "unsqueeze", "permute", "expand",
+    "slice", "select", "flip", "rot90", "cat", "stack", "constant_pad_nd", "clamp", "mean", "maximum",
+    "upsample_bilinear2d", "upsample_nearest2d", "upsample_nearest_exact2d",
+)  # fmt: skip
 
 
 def main_output(outputs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From a PyTorch module to IR. Only this package knows ATen and the details of torch.export."""
+"""From a PyTorch module to IR. Only this package gives ATen ops a meaning, and knows how to export."""
 
 from fastseg.trace.export import Trace, trace
 

@@ -37,8 +37,8 @@ class Stream:
         segment: Callable[[np.ndarray], np.ndarray],
         palette: Sequence[Colour],
     ) -> None:
-        self.reader = VideoReader(source)
-        self._results = _results(self.reader, segment, palette)
+        self._reader = VideoReader(source)
+        self._results = _results(self._reader, segment, palette)
 
     def __iter__(self) -> "Stream":
         return self
@@ -48,7 +48,7 @@ class Stream:
 
     def close(self) -> None:
         self._results.close()
-        self.reader.close()
+        self._reader.close()
 
     def __enter__(self) -> "Stream":
         return self
