@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from fastseg.builder import Builder, Options
 from fastseg.building import building
 from fastseg.cache import Cache
+from fastseg.engine import Engine
 from fastseg.errors import InputError
 from fastseg.framing import FrameRequest
 from fastseg.images import Frames, as_frames
@@ -139,8 +140,12 @@ class CompiledModel:
 
     def prepare(self, example: Any) -> None:
         """Builds now for tensors or images of this shape, so that their first call is fast."""
-        if runner := self._runners.get(self._request(example), self._builder.runner):
-            runner.build()
+        self.engine(example)
+
+    def engine(self, example: Any) -> Engine | None:
+        """What runs this shape, for tools that measure it. None if the call goes straight to PyTorch."""
+        runner = self._runners.get(self._request(example), self._builder.runner)
+        return runner.build() if runner else None
 
     def explain(self, example: Any) -> str:
         """Each launch for a tensor or an image of this shape, what was fused into it, and each fallback."""

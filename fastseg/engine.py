@@ -39,13 +39,13 @@ class Engine:
         self._input = buffers[plan.graph.input].nchw
         self._outputs = [buffers[output].nchw for output in plan.graph.outputs]
         self._buffers = buffers  # some launches hold only addresses
-        self._launches = [
+        self.launches = [
             task.backend.build(task.node, Memory(buffers, self._arena[task.scratch], self._overflow))
             for task in plan.tasks
         ]
         for backend in {task.backend for task in plan.tasks}:
             backend.prepare(
-                run for task, run in zip(plan.tasks, self._launches, strict=True) if task.backend is backend
+                run for task, run in zip(plan.tasks, self.launches, strict=True) if task.backend is backend
             )
 
     def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
@@ -61,9 +61,19 @@ class Engine:
                 return None
             return [take(output) for output in self._outputs]
 
+    def replay(self) -> None:
+        """Runs on whatever input is in place, and on a GPU does not wait."""
+        self._launch_all()
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of activations: the arena, the input and the constants."""
+        storages = (buffer.data.untyped_storage() for buffer in self._buffers.values())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
     def _launch_all(self) -> None:
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            for launch in self._launches:
+            for launch in self.launches:
                 launch()
 
     def _standing_buffer(self, node: Node) -> Buffer:
@@ -97,10 +107,7 @@ class CudaEngine(Engine):
             if stream != self._stream:
                 self._move_to(stream)
             self._input.copy_(x)
-            if self._graph:
-                self._graph.replay()
-            else:
-                self._launch_all()
+            self.replay()
             results = [take(output) for output in self._outputs]
             if self._overflow is None:
                 return results
@@ -109,6 +116,9 @@ class CudaEngine(Engine):
                 self._overflow.zero_()
                 return None
             return results
+
+    def replay(self) -> None:
+        self._graph.replay() if self._graph else self._launch_all()
 
     def _launch_all(self) -> None:
         super()._launch_all()

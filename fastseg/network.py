@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from fastseg import passes
-from fastseg.backends import Weights
 from fastseg.building import building
 from fastseg.errors import InputError
 from fastseg.ir import Binding, Graph, Node, Shape, ops
 from fastseg.probe import Probe, main_output, opening, snapshot
 from fastseg.trace import Trace, trace
+from fastseg.weights import Weights
 
 MAX_TRACES = 8
 

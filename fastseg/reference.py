@@ -33,10 +33,7 @@ def operand(step: Step, values: Mapping[Node, Tensor], shape: Shape) -> Tensor:
 
 
 def pool(node: Node, y: Tensor) -> Tensor:
-    if node.pool is None:
-        return y
-    window = (node.pool.window, node.pool.window)
-    return apply(ops.MaxPool(window, window), [y], node.shape)
+    return apply(node.pool.op, [y], node.shape) if node.pool else y
 
 
 def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:

@@ -46,8 +46,8 @@ def absent(capability):
 
 def kernels_of(fast, example):
     """By hash, with the constants that each was compiled for."""
-    engine = fast._runners.get(fast._request(example), fast._builder.runner).build()
-    launches = [launch for launch in engine._launches if isinstance(launch, Launch)]
+    engine = fast.engine(example)
+    launches = [launch for launch in engine.launches if isinstance(launch, Launch)]
     return {
         kernel.hash: (kernel, constants)
         for launch in launches

@@ -1,22 +1,27 @@
 """What a backend is, and what it is given."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
 
-from fastseg.ir import Node
+from fastseg.ir import Node, describe
 from fastseg.target import Target
+from fastseg.weights import Weights
 
-T = TypeVar("T")
 Launch: TypeAlias = Callable[[], None]
 
 
 @dataclass(frozen=True)
 class Buffer:
-    data: Tensor  # contiguous N x H x W x pitch; the channels past the real ones must stay finite
+    """N x H x W x pitch, where the channels past the real ones must stay finite.
+
+    It is contiguous, except that a pooled convolution may write into a rectangle of a larger buffer.
+    """
+
+    data: Tensor
     channels: int
 
     @property
@@ -31,24 +36,8 @@ class Memory:
     buffers: Mapping[Node, Buffer]
     scratch: Tensor  # bytes, as many as the backend asked for
     overflow: Tensor | None  # one int32, to be set when a value does not fit FP16
-
-
-@dataclass
-class Weights:
-    """Weights in the forms that kernels take them, made once for all input sizes."""
-
-    _made: dict[Hashable, tuple[Tensor, Any]] = field(default_factory=dict)
-
-    def get(self, source: Tensor, form: Hashable, make: Callable[[], T]) -> T:
-        # Keyed by memory, because each size's graph has its own views of the same weights.
-        key = (source.data_ptr(), source.shape, source.stride(), form)
-        if key not in self._made:
-            self._made[key] = (source, make())
-        return self._made[key][1]
-
-    def layer(self, weight: Tensor, bias: Tensor, form: Hashable, make: Callable[[], T]) -> T:
-        """One weight tensor can serve several layers, each with the bias that was folded into it."""
-        return self.get(weight, (form, self.get(bias, "identity", object)), make)
+    cells: Buffer | None = None  # where the launch also writes `ops.Cells` of its result
+    settled: bool = False  # whether what it convolves is complete even before the launch ahead of it is
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +45,8 @@ class Backend:
     target: Target
     dtype: torch.dtype  # of activations and weights; sums are always FP32
     weights: Weights
+    timed: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the fastest tile of each `layer`
+    chained: bool = False  # whether its launches start by dependent launch, while the one ahead still runs
 
     handles: ClassVar[tuple[type, ...]] = ()
 
@@ -75,3 +66,25 @@ class Backend:
 
     def prepare(self, launches: Iterable[Any]) -> None:
         """Gets all that this backend built for one engine, before any of it runs."""
+
+    def configuration(self, node: Node, launch: Any) -> Hashable | None:
+        """Equal for launches that run the same code, so that one check covers them. None needs no check."""
+        return None
+
+    def runs_ahead(self, node: Node) -> bool:
+        """Whether the next launch may start before the one ahead of this node's has ended."""
+        return False
+
+    def tiles(self, node: Node) -> Sequence[tuple[int, ...]]:
+        """The ways to cut the node's work that are worth timing, the likeliest first."""
+        return ()
+
+    def tile(self, node: Node) -> Any:
+        tiles = self.tiles(node)
+        timed = tuple(self.timed.get(self.layer(node), ())) if self.timed else ()
+        return next((tile for tile in tiles if tile == timed), tiles[0])
+
+    def layer(self, node: Node) -> str:
+        """Equal for nodes that take the same time."""
+        shapes = " ".join(str(value.shape) for value in (*node.sources, node))
+        return f"{self.name} {self.dtype} {describe(node)} {shapes}"

@@ -16,6 +16,10 @@ class TritonBackend(Backend):
     handles = (ops.Conv, ops.Deconv, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity)
 
     def refusal(self, node: Node) -> str | None:
+        if node.shortcut:
+            return "no kernel for a shortcut"
+        if node.pool and node.pool.overlaps:
+            return "no kernel for a convolution with a pool that overlaps"
         match node.op:
             case ops.Conv(groups=groups) if groups > 1:
                 return "no kernel for grouped convolution"
@@ -68,8 +72,8 @@ class TritonBackend(Backend):
             device, pitch = self.target.device, self.target.pitch(node.inputs[0].shape.c)
             return conv.pack(weight.to(device), op.bias.to(device), pitch, dilation, self.dtype)
 
-        weights = self.weights.layer(
-            op.weight, op.bias, ("triton", self.dtype, dilation, geometry.upsample), pack
+        weights = self.weights.get(
+            (op.weight, op.bias), ("triton", self.dtype, dilation, geometry.upsample), pack
         )
         return weights, geometry, conv.schedule(weights, geometry, self._card)
 
@@ -77,8 +81,8 @@ class TritonBackend(Backend):
         dense, x, device = None, node.inputs[0].shape, self.target.device
         if isinstance(node.op, ops.Gate):
             weight, bias = node.op.weight, node.op.bias
-            dense = self.weights.layer(
-                weight, bias, "gate", lambda: gate.pack(weight.flatten(1).to(device), bias.to(device))
+            dense = self.weights.get(
+                (weight, bias), "gate", lambda: gate.pack(weight.flatten(1).to(device), bias.to(device))
             )
         return dense, gate.schedule(x.n, x.h * x.w, x.c, dense, self._card)
 

@@ -70,7 +70,7 @@ class NativeBackend(Backend):
             tensors = (layouts.phases(op).permute(0, 3, 4, 2, 1), op.bias)
             return [F.pad(tensor, (0, spare)).contiguous().to(self.target.device) for tensor in tensors]
 
-        weight, bias = self.weights.layer(op.weight, op.bias, ("mask", op.stride), pack)
+        weight, bias = self.weights.get((op.weight, op.bias), ("mask", op.stride), pack)
         return native.Deconv(
             weight.data_ptr(), bias.data_ptr(), len(bias), *op.stride, *weight.shape[1:3], *op.padding
         )

@@ -17,7 +17,8 @@ class TorchBackend(Backend):
     name = "torch"
 
     def build(self, node: Node, memory: Memory) -> Launch:
-        moved = replace(node, op=self._moved(node.op))
+        steps = tuple(replace(step, view=self._moved(step.view)) for step in node.epilogue)
+        moved = replace(node, op=self._moved(node.op), epilogue=steps)
         sources = {source: memory.buffers[source].nchw for source in node.sources}
         out, overflow = memory.buffers[node], memory.overflow
         result, spare = out.nchw, out.data[..., out.channels :]

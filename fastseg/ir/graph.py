@@ -6,25 +6,38 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from fastseg.ir.ops import Activation, Add, Crop, Input, Mul, Op, Resize
+from fastseg.ir.ops import Activation, Add, Conv, Crop, Input, MaxPool, Mul, Op, Resize
 from fastseg.ir.sizes import Binding, Pair, Shape
 
 
 @dataclass(frozen=True)
 class Step:
-    """One step of an epilogue. Add and Mul read `operand`, through `view` if there is one."""
+    """One step of an epilogue. Add and Mul read `operand`, through `view` if there is one.
+
+    A view that is a 1x1 convolution is a projection shortcut. It comes first, and joins the node's own sum.
+    """
 
     op: Add | Mul | Activation
     operand: "Node | None" = None
-    view: Resize | Crop | None = None
+    view: Resize | Crop | Conv | None = None
 
 
 @dataclass(frozen=True)
 class Pool:
-    """A max pool over `window` x `window` blocks of a result of `size` pixels that is never stored."""
+    """A square max pool over a result of `size` pixels that is never stored."""
 
     window: int
+    stride: int
+    padding: int
     size: Pair
+
+    @property
+    def op(self) -> MaxPool:
+        return MaxPool((self.window,) * 2, (self.stride,) * 2, (self.padding,) * 2)
+
+    @property
+    def overlaps(self) -> bool:
+        return (self.stride, self.padding) != (self.window, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +59,10 @@ class Node:
     def unpooled(self) -> Shape:
         """The shape that the op and its epilogue work at."""
         return self.shape.at(self.pool.size) if self.pool else self.shape
+
+    @property
+    def shortcut(self) -> Step | None:
+        return next((step for step in self.epilogue[:1] if isinstance(step.view, Conv)), None)
 
     def reading(self, new: Mapping["Node", "Node"]) -> "Node":
         """This node on the replacements of its sources."""
@@ -92,13 +109,13 @@ class Graph:
     def static(self, bind: Binding) -> "Graph":
         return self.map(lambda node: replace(node, op=bind(node.op), shape=bind(node.shape)))
 
-    def rewrite(self, *rules: Rule) -> "Graph":
-        """Visits the nodes in order, and applies the rules to each until none fires."""
+    def rewrite(self, *rules: Rule, keep: Callable[[Node], bool] = bool) -> "Graph":
+        """Visits the nodes in order, and applies the rules to each until none gives a node to `keep`."""
         readers = Counter([*(source for node in self.nodes for source in node.sources), *self.outputs])
         new: dict[Node, Node] = {}
         for old in self.nodes:
             node = old.reading(new)
-            while result := next(filter(None, (rule(node, readers) for rule in rules)), None):
+            while result := next(filter(keep, filter(None, (rule(node, readers) for rule in rules))), None):
                 if result in node.inputs:
                     readers[result] -= 1
                 node = result

@@ -18,6 +18,7 @@ def describe(node: Node) -> str:
     parts = [_op(node.op), *(_step(step, node) for step in node.epilogue)]
     if node.pool:
         parts.append(f"maxpool {node.pool.window}x{node.pool.window}")
+        parts[-1] += _pair("stride", node.pool.op.stride) if node.pool.overlaps else ""
     return ", ".join(parts)
 
 
@@ -65,5 +66,5 @@ def _step(step: Step, node: Node) -> str:
     elif step.operand.shape.hw == (1, 1) != node.unpooled.hw:
         operand = "pooled" if isinstance(step.op, ops.Add) else "gate"
     else:
-        operand = "map" if step.operand.shape.c < node.shape.c else "skip"
+        operand = "map" if step.operand.shape.c < node.shape.c and step is not node.shortcut else "skip"
     return f"{_op(step.op)} {operand}" + (f" ({_op(step.view)})" if step.view else "")

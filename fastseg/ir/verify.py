@@ -35,11 +35,18 @@ def _conditions(node: Node) -> Iterator[tuple[bool, str]]:
         yield isinstance(step.op, ops.Activation) == (step.operand is None), "only Add and Mul have operands"
         if step.operand:
             seen = step.operand.shape.at(shape.hw) if step.view else step.operand.shape
+            if isinstance(step.view, ops.Conv):
+                yield (
+                    step is node.shortcut and isinstance(op, ops.Conv),
+                    "a shortcut joins a convolution's sum",
+                )
+                yield _fits(step.view, [step.operand.shape], shape), "the shortcut has the wrong channels"
+                continue
             yield _broadcasts(seen, shape), f"the operand {seen} does not broadcast"
     if node.pool:
         yield isinstance(op, ops.Conv), "only a convolution takes a pool"
         for pooled, size in zip(node.shape.hw, shape.hw, strict=True):
-            yield (pooled - 1) * node.pool.window < size, "a pool window is empty"
+            yield (pooled - 1) * node.pool.stride - node.pool.padding < size, "a pool window is empty"
 
 
 def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:

@@ -1,6 +1,8 @@
 """Every pass, in order. Dead branches need none: a graph is only what its outputs reach."""
 
-from fastseg.ir import Graph, verify
+from collections.abc import Callable
+
+from fastseg.ir import Graph, Node, verify
 from fastseg.passes import fold, fuse
 
 
@@ -21,4 +23,11 @@ def optimise(graph: Graph) -> Graph:
     ]:
         graph = graph.rewrite(*rules)
         verify(graph)
+    return graph
+
+
+def specialise(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
+    """Runs for each plan: the rewrites that only some backends can run."""
+    graph = graph.rewrite(fuse.fuse_shortcut, keep=has_kernel)
+    verify(graph)
     return graph

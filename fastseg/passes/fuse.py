@@ -69,7 +69,17 @@ def fuse_pool(node: Node, readers: Readers) -> Node | None:
     match node:
         case Node(ops.MaxPool(window, stride, (0, 0), (1, 1)), (Node(ops.Conv(), pool=None) as conv,)):
             if readers[conv] == 1 and window == stride and window[0] == window[1] in POOL_WINDOWS:
-                return replace(conv, shape=node.shape, pool=Pool(window[0], conv.shape.hw))
+                return replace(conv, shape=node.shape, pool=Pool(window[0], window[0], 0, conv.shape.hw))
+    return None
+
+
+def fuse_shortcut(node: Node, readers: Readers) -> Node | None:
+    """conv(x) + conv1x1(y) is one sum, so the projection of y is never stored."""
+    match node:
+        case Node(ops.Conv(), epilogue=(Step(ops.Add(), Node(ops.Conv() as op) as skip, None), *rest)):
+            plain = not skip.epilogue and not skip.pool and skip.shape == node.unpooled
+            if plain and readers[skip] == 1 and (op.window, op.padding, op.groups) == ((1, 1), (0, 0), 1):
+                return replace(node, epilogue=(Step(ops.Add(), skip.inputs[0], op), *rest))
     return None
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fastseg.backends import Backend, CpuBackend, NativeBackend, TorchBackend, Weights
+from fastseg import passes
+from fastseg.backends import Backend, CpuBackend, NativeBackend, TorchBackend
 from fastseg.errors import InputError
 from fastseg.ir import Graph, Node, Shape, ops
 from fastseg.plan import arena
 from fastseg.target import Target
+from fastseg.weights import Weights
 
 # Kernels index with 32-bit integers, and compute some indices a tile past the end.
 MAX_ELEMENTS = 2**31 - 2**24
@@ -48,11 +50,12 @@ class Plan:
 
 
 def plan(graph: Graph, target: Target, dtype: torch.dtype, weights: Weights) -> Plan:
+    pytorch = TorchBackend(target, dtype, weights)
+    own = _own_backends(target, dtype, weights)
+    graph = passes.specialise(graph, lambda node: _choose(node, own, pytorch)[0] is not pytorch)
     graph = _with_input_as(graph, dtype)
     layouts = {node: _layout(node, target, dtype) for node in graph.nodes}
     nodes = [node for node in graph.nodes if node.inputs]
-    pytorch = TorchBackend(target, dtype, weights)
-    own = _own_backends(target, dtype, weights)
     choices = [_choose(node, own, pytorch) for node in nodes]
 
     last_read = {source: i for i, node in enumerate(nodes) for source in node.sources}
@@ -84,11 +87,11 @@ def _choose(node: Node, own: list[Backend], pytorch: Backend) -> tuple[Backend, 
         return pytorch, node.op.reason
     if isinstance(node.op, ops.Flatten):
         return pytorch, "no kernel for a flatten that no dense layer follows"
+    refusal = pytorch.target.triton_problem
     for backend in own:
-        if isinstance(node.op, backend.handles):
-            refusal = backend.refusal(node)
-            return (pytorch, refusal) if refusal else (backend, None)
-    return pytorch, pytorch.target.triton_problem
+        if isinstance(node.op, backend.handles) and not (refusal := backend.refusal(node)):
+            return backend, None
+    return pytorch, refusal
 
 
 def _with_input_as(graph: Graph, dtype: torch.dtype) -> Graph:
