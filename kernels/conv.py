@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import epilogue, tiles
+from .chain import take_turn
 from .epilogue import apply_steps, store
 from .indices import divide, locate, within
 from .launch import Launch, kernel, lanes
@@ -52,6 +53,7 @@ class Geometry(NamedTuple):
     padding: tuple[int, int] = (0, 0)
     upsample: tuple[int, int] | None = None
     pool: int = 1
+    shortcut_stride: tuple[int, int] = (1, 1)
 
     @property
     def cells(self) -> tuple[int, int]:
@@ -74,11 +76,24 @@ def pack(weight: Tensor, bias: Tensor, pitch: int, dilation: tuple[int, int], dt
     runs = 1 if dilation[1] == 1 else columns
     run = columns // runs * pitch
     depth = tiles.depth(run, dtype.itemsize)
-    spare = -channels % tiles.WIDEST
     taps = F.pad(weight.to(dtype).permute(0, 1, 3, 4, 2), (0, pitch - inputs))
-    packed = F.pad(taps.reshape(phases, channels, rows * runs, run), (0, -run % depth, 0, 0, 0, spare))
-    by_step = packed.reshape(phases, channels + spare, -1, depth).transpose(1, 2).contiguous()
-    return Filter(by_step, F.pad(bias, (0, spare)), channels, rows, columns, runs, run, dilation)
+    packed = _by_step(taps.reshape(phases, channels, rows * runs, run), depth)
+    return Filter(
+        packed, F.pad(bias, (0, -channels % tiles.WIDEST)), channels, rows, columns, runs, run, dilation
+    )
+
+
+def with_shortcut(weights: Filter, weight: Tensor, bias: Tensor) -> Filter:
+    """Appends a 1x1 convolution of another tensor to the sum. `weight` is [out, in]."""
+    steps = _by_step(weight.to(weights.weight.dtype)[None, :, None], weights.depth)
+    bias = weights.bias + F.pad(bias, (0, len(weights.bias) - len(bias)))
+    return weights._replace(weight=torch.cat([weights.weight, steps], 1), bias=bias)
+
+
+def _by_step(runs: Tensor, depth: int) -> Tensor:
+    """[phase, out, run, value] as `Filter.weight`."""
+    padded = F.pad(runs, (0, -runs.shape[3] % depth, 0, 0, 0, -runs.shape[1] % tiles.WIDEST))
+    return padded.reshape(*padded.shape[:2], -1, depth).transpose(1, 2).contiguous()
 
 
 class Schedule(NamedTuple):
@@ -102,6 +117,7 @@ def schedule(weights: Filter, geometry: Geometry, card: tiles.Card) -> Schedule:
 
 def conv(
     x: Tensor,
+    shortcut: Tensor | None,
     out: Tensor,
     weights: Filter,
     geometry: Geometry,
@@ -110,12 +126,18 @@ def conv(
     scratch: Tensor,
     overflow: Tensor | None,
 ) -> Launch:
+    """`shortcut` is what `with_shortcut`'s weights apply to. With a pool, `out` may be a rectangle."""
     (in_vectors, in_lanes), (out_vectors, out_lanes) = lanes(x), lanes(out)
+    projected = x if shortcut is None else shortcut
+    shortcut_vectors, shortcut_lanes = lanes(projected)
+    out, out_placement = _placed(out)
     operands, names = epilogue.arguments(steps)
     counters = torch.zeros(plan.blocks if plan.splits > 1 else 1, dtype=torch.int32, device=x.device)
     args = (
-        x, weights.weight, weights.bias, out, operands, scratch.view(torch.float32), counters, overflow,
-        *x.shape[:3], in_vectors, *geometry.size, *geometry.cells, out_vectors,
+        x, shortcut, weights.weight, weights.bias, out, operands,
+        scratch.view(torch.float32), counters, overflow,
+        *x.shape[:3], in_vectors, *geometry.size, *geometry.cells, out_vectors, *out_placement,
+        *projected.shape[1:3], shortcut_vectors, *geometry.shortcut_stride,
         *(geometry.upsample or geometry.stride), *geometry.padding, *weights.dilation,
         weights.rows, weights.columns, weights.runs, weights.run // in_lanes, len(weights.bias),
         plan.splits, math.ceil(weights.steps / plan.splits),
@@ -127,6 +149,7 @@ def conv(
             "POOL": geometry.pool,
             "TRANSPOSED": geometry.upsample is not None,
             "IN_LANES": in_lanes,
+            "SHORTCUT_LANES": shortcut_lanes,
             "OUT_LANES": out_lanes,
             "PIXELS": tile.pixels,
             "CHANNELS": tile.channels,
@@ -137,22 +160,39 @@ def conv(
         }
 
     grid = (plan.blocks // geometry.phases, plan.splits, geometry.phases)
-    return Launch(conv_kernel, grid, args, constants(plan.tile), tuple(map(constants, plan.alternatives)))
+    alternatives = tuple(map(constants, plan.alternatives))
+    return Launch(conv_kernel, grid, args, constants(plan.tile), alternatives, split=plan.splits > 1)
+
+
+def _placed(out: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
+    """An aligned view that holds `out`, and in pixels: where `out` starts, and its image and row strides.
+
+    Triton would compile again, with narrow stores, for an address that is not a multiple of 16.
+    """
+    batch, height, width, pitch = out.shape
+    first = out.data_ptr() % 16 // (pitch * out.itemsize)
+    start = out.storage_offset() - first * pitch
+    aligned = out.as_strided((batch, height, first + width, pitch), out.stride(), start)
+    return aligned, (first, out.stride(0) // pitch, out.stride(1) // pitch)
 
 
 @kernel
 def conv_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, operands: tl.tuple,
+    x: tl.tensor, shortcut: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, operands: tl.tuple,
     parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
     batch: tl.int32, in_height: tl.int32, in_width: tl.int32, in_vectors: tl.int32,
     height: tl.int32, width: tl.int32, cells_y: tl.int32, cells_x: tl.int32, out_vectors: tl.int32,
+    out_first: tl.int32, out_image: tl.int32, out_line: tl.int32,
+    shortcut_height: tl.int32, shortcut_width: tl.int32, shortcut_vectors: tl.int32,
+    shortcut_stride_y: tl.int32, shortcut_stride_x: tl.int32,
     stride_y: tl.int32, stride_x: tl.int32, pad_y: tl.int32, pad_x: tl.int32,
     dilation_y: tl.int32, dilation_x: tl.int32, rows: tl.int32, columns: tl.int32,
     runs: tl.int32, run_vectors: tl.int32, filters: tl.int32, splits: tl.int32, steps_per_split: tl.int32,
     STEPS: tl.constexpr, POOL: tl.constexpr, TRANSPOSED: tl.constexpr, IN_LANES: tl.constexpr,
-    OUT_LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr,
-    SPLITTABLE: tl.constexpr,
+    SHORTCUT_LANES: tl.constexpr, OUT_LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+    DEPTH: tl.constexpr, SPLITTABLE: tl.constexpr, CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
+    take_turn(CHAINED)
     in_pitch, out_pitch, run = in_vectors * IN_LANES, out_vectors * OUT_LANES, run_vectors * IN_LANES
     pixel_tile, channel_tile = divide(tl.program_id(0), tl.cdiv(out_pitch, CHANNELS))
     first, c = pixel_tile * PIXELS, channel_tile * CHANNELS + tl.arange(0, CHANNELS)
@@ -199,13 +239,25 @@ def conv_kernel(
         dy, dx = r * dilation_y, s * dilation_x * in_pitch + part * DEPTH
         inside = within(top + dy, in_height)[:, None] & within(along + dx, line)
         patch = tl.load(x + (start + (dy * line + dx)), inside & (part * DEPTH + k < run)[None, :], 0.0)
-        y = tl.dot(patch, tl.load(weight + i * filters * DEPTH + in_step).T, y, input_precision="ieee")
+        y = _accumulate(y, patch, weight + i * filters * DEPTH + in_step)
         # Counters, because a division is slow in this loop.
         next_run = part + 1 == steps_per_run
         next_row = next_run & (s + 1 == runs)
         part = tl.where(next_run, 0, part + 1)
         s = tl.where(next_row, 0, s + next_run.to(tl.int32))
         r += next_row.to(tl.int32)
+
+    if shortcut is not None:
+        pitch = shortcut_vectors * SHORTCUT_LANES
+        source_row, source_column = row * shortcut_stride_y, column * shortcut_stride_x
+        present = valid & (source_row < shortcut_height) & (source_column < shortcut_width)
+        source = ((n * shortcut_height + source_row) * shortcut_width + source_column) * pitch
+        # Its steps follow the others, and each split takes those that fall in its share.
+        stop = tl.minimum(begin + steps_per_split, steps + tl.cdiv(pitch, DEPTH))
+        for i in range(tl.maximum(begin, steps), stop):
+            channel = ((i - steps) * DEPTH + k)[None, :]
+            patch = tl.load(shortcut + (source[:, None] + channel), present[:, None] & (channel < pitch), 0.0)
+            y = _accumulate(y, patch, weight + i * filters * DEPTH + in_step)
 
     complete = True
     if SPLITTABLE:
@@ -218,11 +270,17 @@ def conv_kernel(
         )
         if POOL > 1:
             cell = first // (POOL * POOL) + tl.arange(0, PIXELS // (POOL * POOL))
-            exists = cell < batch * cells_y * cells_x
+            image, cell_y, cell_x = locate(cell, cells_y, cells_x)
+            exists, at = image < batch, out_first + image * out_image + cell_y * out_line + cell_x
             pooled = _pool(y, valid, POOL * POOL, out.dtype.element_ty == tl.float32)
-            store(out, overflow, tl.where(exists[:, None], pooled, 0.0), cell, exists, c, out_pitch)
+            store(out, overflow, tl.where(exists[:, None], pooled, 0.0), at, exists, c, out_pitch)
         else:
             store(out, overflow, y, pixel, valid, c, out_pitch)
+
+
+@triton.jit
+def _accumulate(y: tl.tensor, patch: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    return tl.dot(patch, tl.load(weights).T, y, input_precision="ieee")
 
 
 @triton.jit

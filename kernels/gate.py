@@ -15,12 +15,14 @@ import triton.language as tl
 from torch import Tensor
 
 from . import epilogue, tiles
+from .chain import take_turn
 from .epilogue import apply_steps, store
 from .launch import Launch, kernel, lanes
 from .split import arrives_last, read_part
 
 CHANNELS = 32
 PIXELS = 128
+MAX_PIXELS_ALONE = 3 * PIXELS  # sharing a sum costs three trips to memory: a store, an atomic and a load
 
 
 class Dense(NamedTuple):
@@ -41,16 +43,19 @@ class Schedule(NamedTuple):
     channel_tiles: int
     splits: int
     outputs: int  # of each block
+    members: int  # how many blocks make the same outputs
 
     @property
     def scratch_bytes(self) -> int:
-        return 4 * math.prod(self)
+        return 4 * self.batch * self.channel_tiles * self.splits * self.outputs if self.members > 1 else 0
 
 
 def schedule(batch: int, pixels: int, channels: int, dense: Dense | None, card: tiles.Card) -> Schedule:
     channel_tiles = math.ceil(channels / CHANNELS)
-    splits = max(1, min(2 * card.multiprocessors // (batch * channel_tiles), pixels // PIXELS))
-    return Schedule(batch, channel_tiles, splits, len(dense.bias) if dense else CHANNELS)
+    wanted = pixels // PIXELS if pixels > MAX_PIXELS_ALONE else 1
+    splits = max(1, min(2 * card.multiprocessors // (batch * channel_tiles), wanted))
+    outputs, members = (len(dense.bias), channel_tiles * splits) if dense else (CHANNELS, splits)
+    return Schedule(batch, channel_tiles, splits, outputs, members)
 
 
 def gate(
@@ -77,7 +82,8 @@ def gate(
         "CHANNELS": CHANNELS,
         "OUTPUTS": plan.outputs,
     }
-    return Launch(gate_kernel, (plan.batch, plan.channel_tiles, plan.splits), args, constants)
+    grid = (plan.batch, plan.channel_tiles, plan.splits)
+    return Launch(gate_kernel, grid, args, constants, split=plan.members > 1)
 
 
 @kernel
@@ -86,8 +92,9 @@ def gate_kernel(
     parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
     pixels: tl.int32, in_vectors: tl.int32, out_vectors: tl.int32,
     STEPS: tl.constexpr, IN_LANES: tl.constexpr, OUT_LANES: tl.constexpr,
-    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr,
+    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
+    take_turn(CHAINED, RUN_AHEAD=True)
     in_pitch, out_pitch = in_vectors * IN_LANES, out_vectors * OUT_LANES
     n, channel_tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     channel_tiles, splits = tl.num_programs(1), tl.num_programs(2)
@@ -106,20 +113,33 @@ def gate_kernel(
     else:
         group, member, members, output = n, channel_tile * splits + split, channel_tiles * splits, lane
         share = tl.sum(share[:, None] * tl.load(weight + (c * OUTPUTS)[:, None] + lane[None, :]), 0)
-    parts += group * members * OUTPUTS
-    tl.store(parts + member * OUTPUTS + lane, share)
 
-    if arrives_last(counters + group, members):
-        AT_ONCE: tl.constexpr = 4096 // OUTPUTS
-        sums = tl.zeros((AT_ONCE, OUTPUTS), tl.float32)
-        for first_member in range(0, members, AT_ONCE):
-            index = first_member + tl.arange(0, AT_ONCE)
-            sums += read_part(parts + (index * OUTPUTS)[:, None] + lane[None, :], (index < members)[:, None])
-        y = tl.sum(sums, 0)
+    y, complete = share, members == 1
+    if members > 1:
+        y, complete = _join(share, parts + group * members * OUTPUTS, counters + group, member, members)
+    if complete:
         if weight is not None:
             y += tl.load(bias + lane)
         zero = tl.zeros((1,), tl.int32)
-        y = apply_steps(
-            y[None, :], operands, (n + zero, n + zero, zero, zero, zero == 0), output, out_pitch, STEPS
-        )
-        store(out, overflow, y, n + zero, zero == 0, output, out_pitch)
+        where = (n + zero, n + zero, zero, zero, zero == 0)
+        result = apply_steps(y[None, :], operands, where, output, out_pitch, STEPS)
+        store(out, overflow, result, n + zero, zero == 0, output, out_pitch)
+
+
+@triton.jit
+def _join(
+    y: tl.tensor, parts: tl.tensor, counter: tl.tensor, member: tl.tensor, members: tl.tensor
+) -> tl.tuple:
+    """The group's whole sum and True in the last of its blocks to finish; False in the others."""
+    OUTPUTS: tl.constexpr = y.shape[0]
+    AT_ONCE: tl.constexpr = 4096 // OUTPUTS
+    lane = tl.arange(0, OUTPUTS)
+    tl.store(parts + member * OUTPUTS + lane, y)
+    last = arrives_last(counter, members)
+    if last:
+        sums = tl.zeros((AT_ONCE, OUTPUTS), tl.float32)
+        for first in range(0, members, AT_ONCE):
+            index = first + tl.arange(0, AT_ONCE)
+            sums += read_part(parts + (index * OUTPUTS)[:, None] + lane[None, :], (index < members)[:, None])
+        y = tl.sum(sums, 0)
+    return y, last

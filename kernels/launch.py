@@ -15,6 +15,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -37,6 +38,13 @@ class Launch:
     constants: dict[str, Any]
     # The constants that the same layer would run with at other image sizes.
     alternatives: tuple[dict[str, Any], ...] = ()
+    split: bool = False  # whether blocks share a sum, which the kernel finds out at run time
+
+    @property
+    def configuration(self) -> tuple:
+        """Equal for launches that run the same code paths."""
+        types = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in tree_leaves(self.args))
+        return self.kernel.__name__, tuple(self.constants.items()), types, self.split
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.args, **self.constants)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import epilogue
+from .chain import take_turn
 from .epilogue import apply_steps, store
 from .indices import divide, locate, within
 from .launch import Launch, kernel, lanes
@@ -41,7 +42,9 @@ def pointwise_kernel(
     out: tl.tensor, operands: tl.tuple, overflow: tl.tensor,
     batch: tl.int32, height: tl.int32, width: tl.int32, vectors: tl.int32,
     STEPS: tl.constexpr, LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
+    take_turn(CHAINED)
     pitch = vectors * LANES
     pixel, c = _tile(pitch, PIXELS, CHANNELS)
     n, row, column = locate(pixel, height, width)
@@ -75,8 +78,9 @@ def max_pool_kernel(
     stride_y: tl.int32, stride_x: tl.int32, pad_y: tl.int32, pad_x: tl.int32,
     dilation_y: tl.int32, dilation_x: tl.int32,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+    LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
+    take_turn(CHAINED)
     pitch = vectors * LANES
     pixel, c = _tile(pitch, PIXELS, CHANNELS)
     n, row, column = locate(pixel, height, width)

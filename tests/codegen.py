@@ -8,12 +8,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
 from support import compiled
 from triton.backends.compiler import GPUTarget
 
+from fastseg.kernels import conv
 from fastseg.kernels.launch import Launch
 from fastseg.target import Card, Target
 
@@ -44,10 +46,31 @@ def absent(capability):
     return Target(torch.device("cpu"), CARDS[capability])
 
 
-def kernels_of(fast, example):
+def chain_every_launch():
+    from fastseg.backends.gpu import TritonBackend
+
+    build = TritonBackend.build
+    TritonBackend.build = lambda self, *args: build(replace(self, chained=True), *args)
+
+
+def launches_of(fast, shape):
+    return [launch for launch in fast.engine(torch.zeros(shape)).launches if isinstance(launch, Launch)]
+
+
+def pooled_into_rectangles(card):
+    """At even and odd pixels of buffers of even and odd widths, where a pixel is 8 bytes."""
+    weights = conv.pack(torch.zeros(1, 4, 8, 1, 1), torch.zeros(4), 8, (1, 1), torch.float16)
+    geometry = conv.Geometry(2, (6, 6), (3, 3), pool=2)
+    x, scratch = torch.zeros(2, 6, 6, 8).half(), torch.zeros(0)
+    for left, width in [(0, 3), (1, 6), (2, 7)]:
+        out = torch.zeros(2, 4, width, 4).half()[:, :3, left : left + 3]
+        yield conv.conv(
+            x, None, out, weights, geometry, conv.schedule(weights, geometry, card), [], scratch, None
+        )
+
+
+def kernels_of(launches):
     """By hash, with the constants that each was compiled for."""
-    engine = fast.engine(example)
-    launches = [launch for launch in engine.launches if isinstance(launch, Launch)]
     return {
         kernel.hash: (kernel, constants)
         for launch in launches
@@ -72,6 +95,9 @@ def report(kernel, constants):
         "mma": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx))),
         "async_copies": "cp.async" in ptx,
         "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
+        "stores": sorted(set(re.findall(r"st\.global\.(\S+)", ptx))),
+        "dependent": kernel.metadata.launch_pdl,
+        "opening": re.findall(r"\b(?:griddepcontrol\.\w+|\w+\.global|cp\.async|atom\.)", ptx)[:2],
     }
 
 
@@ -79,16 +105,17 @@ def main(capability):
     from miniatures import MiniFCN, MiniPAN, WideTrunk
 
     target, found, sizes_that_compiled = absent(capability), {"auto": {}, "fp32": {}}, []
+    if capability == 90:
+        chain_every_launch()
     for model, precisions in [(MiniPAN(), ["auto"]), (MiniFCN(), ["auto", "fp32"]), (WideTrunk(), ["auto"])]:
         for precision in precisions:
             fast = compiled(model, target, precision)
-            found[precision] |= kernels_of(fast, torch.zeros(1, 3, 64, 64))
+            found[precision] |= kernels_of(launches_of(fast, (1, 3, 64, 64)))
             for shape in [(1, 3, 80, 112), (3, 3, 512, 768)]:
-                if kernels_of(fast, torch.zeros(shape)).keys() - found[precision].keys():
+                if kernels_of(launches_of(fast, shape)).keys() - found[precision].keys():
                     sizes_that_compiled.append((type(model).__name__, shape))
-    reports = {
-        precision: [report(*kernel) for kernel in kernels.values()] for precision, kernels in found.items()
-    }
+    found["rectangles"] = kernels_of(pooled_into_rectangles(target.card))
+    reports = {group: [report(*kernel) for kernel in kernels.values()] for group, kernels in found.items()}
     print(
         json.dumps(
             {

@@ -5,17 +5,30 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
+def holds(tensor, addresses):
+    """Whether all the addresses are elements of the tensor, which may be a rectangle of a larger one."""
+    rest = (addresses.astype(np.int64) - tensor.data_ptr()) // tensor.itemsize
+    axes = (
+        [(tensor.numel(), 1)] if tensor.is_contiguous() else zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    for size, stride in axes:
+        if size != 1:
+            index, rest = np.divmod(rest, stride)
+            if index.min() < 0 or index.max() >= size:
+                return False
+    return not rest.any()
+
+
 def guard_memory(monkeypatch):
     from triton.runtime import interpreter
 
     from fastseg.kernels.launch import Launch
 
-    spans = []
+    tensors = []
     launch = Launch.__call__
 
     def guarded_launch(self):
-        tensors = [x for x in tree_leaves(self.args) if isinstance(x, torch.Tensor)]
-        spans[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
+        tensors[:] = [x for x in tree_leaves(self.args) if isinstance(x, torch.Tensor)]
         with np.errstate(all="ignore"):
             launch(self)
 
@@ -25,8 +38,8 @@ def guard_memory(monkeypatch):
         def checked(self, pointers, *args, **kwargs):
             used = pointers.data[np.broadcast_to(args[mask_at].data, pointers.data.shape).astype(bool)]
             if used.size:
-                low, high = int(used.min()), int(used.max())
-                assert any(start <= low and high < end for start, end in spans), f"{name} is out of bounds"
+                near = (x for x in tensors if holds(x, used[:1]))
+                assert any(holds(x, used) for x in near), f"{name} is out of bounds"
             return access(self, pointers, *args, **kwargs)
 
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, checked)

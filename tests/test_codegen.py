@@ -25,6 +25,10 @@ def test_kernels_compile(capability):
     for kernel in found["auto"] + found["fp32"]:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= found["shared_memory"], kernel
+        assert kernel["dependent"] == (capability == 90), kernel
+        if kernel["dependent"]:
+            order = ["griddepcontrol.wait", "griddepcontrol.launch_dependents"]
+            assert kernel["opening"] == (order[::-1] if kernel["name"] == "gate_kernel" else order), kernel
     for kernel in found["auto"]:
         if kernel["name"] == "conv_kernel":
             assert kernel["mma"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
@@ -34,3 +38,5 @@ def test_kernels_compile(capability):
     assert found["fp32"]
     assert not any(kernel["mma"] for kernel in found["fp32"]), "tensor cores would round FP32 to TF32"
     assert found["sizes_that_compiled"] == []
+    (one_for_all_rectangles,) = found["rectangles"]
+    assert "b16" not in one_for_all_rectangles["stores"]

@@ -1,11 +1,12 @@
 """The network on Triton kernels. Imported only for a GPU, because Triton is slow to import."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from fastseg.backends import layouts
-from fastseg.backends.base import Backend, Launch, Memory
+from fastseg.backends.base import Backend, Memory
 from fastseg.ir import Node, Shape, Step, ops
-from fastseg.kernels import conv, epilogue, gate, launch, pointwise
+from fastseg.kernels import chain, conv, epilogue, gate, pointwise
+from fastseg.kernels.launch import Launch, compile_all
 from fastseg.target import Card
 
 MAX_WEIGHTS = 2**30  # half of what 32-bit offsets reach, since packing pads them
@@ -16,14 +17,12 @@ class TritonBackend(Backend):
     handles = (ops.Conv, ops.Deconv, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity)
 
     def refusal(self, node: Node) -> str | None:
-        if node.shortcut:
-            return "no kernel for a shortcut"
         if node.pool and node.pool.overlaps:
             return "no kernel for a convolution with a pool that overlaps"
         match node.op:
             case ops.Conv(groups=groups) if groups > 1:
                 return "no kernel for grouped convolution"
-            case ops.Conv(weight) | ops.Deconv(weight) if weight.numel() > MAX_WEIGHTS:
+            case ops.Conv() | ops.Deconv() if sum(op.weight.numel() for op in _terms(node)) > MAX_WEIGHTS:
                 return f"the kernels index at most {MAX_WEIGHTS:,} weights in a layer"
         return None
 
@@ -36,11 +35,27 @@ class TritonBackend(Backend):
         return 0
 
     def build(self, node: Node, memory: Memory) -> Launch:
+        built = self._launch(node, memory)
+        return chain.chained(built) if self.chained else built
+
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        compile_all(launches)
+
+    def configuration(self, node: Node, launch: Launch) -> Hashable:
+        return launch.configuration
+
+    def runs_ahead(self, node: Node) -> bool:
+        return self.chained and isinstance(node.op, ops.Mean | ops.Gate)
+
+    def _launch(self, node: Node, memory: Memory) -> Launch:
         x, out = memory.buffers[node.inputs[0]].data, memory.buffers[node].data
-        steps = [_step(step, node.unpooled, memory) for step in node.epilogue]
+        steps = [_step(step, node.unpooled, memory) for step in node.epilogue if step is not node.shortcut]
         match node.op:
             case ops.Conv() | ops.Deconv():
-                return conv.conv(x, out, *self._conv(node, node.op), steps, memory.scratch, memory.overflow)
+                shortcut = memory.buffers[node.sources[1]].data if node.shortcut else None
+                return conv.conv(
+                    x, shortcut, out, *self._conv(node, node.op), steps, memory.scratch, memory.overflow
+                )
             case ops.Mean() | ops.Gate():
                 return gate.gate(x, out, *self._gate(node), steps, memory.scratch, memory.overflow)
             case ops.MaxPool(window, stride, padding, dilation):
@@ -48,9 +63,6 @@ class TritonBackend(Backend):
         view = node.op if isinstance(node.op, ops.Resize | ops.Crop) else None
         read = _step(Step(ops.Add(), node.inputs[0], view), node.shape, memory)
         return pointwise.pointwise(out, [read, *steps], memory.overflow)
-
-    def prepare(self, launches: Iterable[launch.Launch]) -> None:
-        launch.compile_all(launches)
 
     @property
     def _card(self) -> Card:
@@ -66,15 +78,20 @@ class TritonBackend(Backend):
         else:
             geometry = geometry._replace(upsample=op.stride)
         dilation = op.dilation if isinstance(op, ops.Conv) else (1, 1)
+        shortcut = _projection(node)
+        if shortcut:
+            geometry = geometry._replace(shortcut_stride=shortcut.stride)
 
         def pack() -> conv.Filter:
             weight = op.weight[None] if isinstance(op, ops.Conv) else layouts.phases(op)
             device, pitch = self.target.device, self.target.pitch(node.inputs[0].shape.c)
-            return conv.pack(weight.to(device), op.bias.to(device), pitch, dilation, self.dtype)
+            packed = conv.pack(weight.to(device), op.bias.to(device), pitch, dilation, self.dtype)
+            if shortcut is None:
+                return packed
+            return conv.with_shortcut(packed, shortcut.weight.flatten(1).to(device), shortcut.bias.to(device))
 
-        weights = self.weights.get(
-            (op.weight, op.bias), ("triton", self.dtype, dilation, geometry.upsample), pack
-        )
+        sources = tuple(tensor for term in _terms(node) for tensor in (term.weight, term.bias))
+        weights = self.weights.get(sources, ("triton", self.dtype, dilation, geometry.upsample), pack)
         return weights, geometry, conv.schedule(weights, geometry, self._card)
 
     def _gate(self, node: Node) -> tuple[gate.Dense | None, gate.Schedule]:
@@ -85,6 +102,15 @@ class TritonBackend(Backend):
                 (weight, bias), "gate", lambda: gate.pack(weight.flatten(1).to(device), bias.to(device))
             )
         return dense, gate.schedule(x.n, x.h * x.w, x.c, dense, self._card)
+
+
+def _projection(node: Node) -> ops.Conv | None:
+    return node.shortcut.view if node.shortcut and isinstance(node.shortcut.view, ops.Conv) else None
+
+
+def _terms(node: Node) -> list[ops.Conv | ops.Deconv]:
+    """The layers whose products make up the node's sum."""
+    return [op for op in (node.op, _projection(node)) if isinstance(op, ops.Conv | ops.Deconv)]
 
 
 def _step(step: Step, shape: Shape, memory: Memory) -> epilogue.Step:

@@ -1,0 +1,142 @@
+"""What the Triton kernels do beyond single ops: shortcuts, rectangles, chains and small gates."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Net, compiled, eager, error
+from torch import nn
+
+from fastseg.ir import ops
+
+pytest.importorskip("triton")
+
+from fastseg.backends.gpu import TritonBackend
+from fastseg.kernels import conv, epilogue, gate
+
+TOLERANCE = {"fp32": 1e-5, "auto": 3e-3}
+DTYPES = {"fp32": torch.float32, "auto": torch.float16}
+
+
+def checked(model, shape, target, precision="auto"):
+    """The tasks and launches of a model that agrees with eager, on memory that was poisoned first."""
+    x = torch.randn(shape)
+    engine = compiled(model, target, precision).engine(x)
+    engine._arena.fill_(255)
+    (y,) = engine.run(x, torch.clone)
+    assert error(y, eager(model, x)) < TOLERANCE[precision]
+    return list(zip(engine.plan.tasks, engine.launches, strict=True))
+
+
+def block(inputs, middle, outputs, window=3, stride=1, pool=1):
+    def forward(net, x):
+        y = (net.second(net.first(x)) + net.shortcut(x)).relu()
+        return F.max_pool2d(y, pool, ceil_mode=True) if pool > 1 else y
+
+    return Net(
+        forward,
+        first=nn.Conv2d(inputs, middle, 1, stride),
+        second=nn.Conv2d(middle, outputs, window, padding=window // 2),
+        shortcut=nn.Conv2d(inputs, outputs, 1, stride),
+    )
+
+
+def padded_shortcut():
+    return Net(
+        lambda net, x: net.conv(x) + net.shortcut(F.pad(x, (0, 2, 0, 2))),
+        conv=nn.Conv2d(5, 6, 3, padding=2),
+        shortcut=nn.Conv2d(5, 6, 1),
+    )
+
+
+SHORTCUTS = {
+    "three channels": (lambda: block(3, 9, 7), (2, 3, 5, 7)),
+    "strided and pooled": (lambda: block(70, 5, 35, stride=(2, 3), pool=2), (2, 70, 9, 7)),
+    "past its input": (padded_shortcut, (2, 5, 3, 4)),
+    "split, mostly the window": (lambda: block(9, 80, 5, 5, 2, pool=2), (1, 9, 5, 7)),
+    "split, mostly the shortcut": (lambda: block(2050, 5, 3), (1, 2050, 2, 3)),
+}
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("case", SHORTCUTS)
+def test_shortcut_joins_the_sum(case, precision, gpu):
+    make, shape = SHORTCUTS[case]
+    task, launch = checked(make(), shape, gpu, precision)[-1]
+    assert task.node.shortcut
+    assert launch.split == case.startswith("split")
+
+
+def test_one_layer_serves_with_and_without_a_shortcut(gpu):
+    layers = {"conv": nn.Conv2d(5, 5, 3, padding=1), "shortcut": nn.Conv2d(5, 5, 1)}
+    model = Net(lambda net, x: net.conv(net.conv(x)) + net.shortcut(x), **layers)
+    assert checked(model, (1, 5, 4, 3), gpu)[-1][0].node.shortcut
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize(("channels", "left"), [(4, 1), (4, 2), (24, 3)])
+def test_pool_writes_a_rectangle_and_nothing_else(channels, left, precision, gpu):
+    layer, x, dtype = nn.Conv2d(8, channels, 3), torch.randn(2, 8, 7, 9), DTYPES[precision]
+    expected = F.max_pool2d(eager(layer, x), 2, ceil_mode=True).permute(0, 2, 3, 1)
+    layer.requires_grad_(False).to(gpu.device)
+    weights = conv.pack(layer.weight[None], layer.bias, 8, (1, 1), dtype)
+    geometry = conv.Geometry(2, (5, 7), (3, 4), pool=2)
+    whole = torch.full((2, 6, 9, channels), 7.0, dtype=dtype, device=gpu.device)
+    x, out = x.permute(0, 2, 3, 1).contiguous().to(whole), whole[:, 2:5, left : left + 4]
+    plan = conv.schedule(weights, geometry, gpu.card)
+    conv.conv(x, None, out, weights, geometry, plan, [], x.new_empty(0, dtype=torch.float32), None)()
+    assert error(out, expected) < TOLERANCE[precision]
+    out.fill_(7.0)
+    assert (whole == 7.0).all()
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "outputs", "split"),
+    [(16, 32, 21, False), (3, 72, None, False), (4, 72, 21, True), (23, 32, 21, True), (23, 8, None, True)],
+)
+def test_gate_takes_fp32_cells(side, channels, outputs, split, gpu):
+    cells = torch.randn(2, side, side, channels) + torch.randn(channels)
+    layer = nn.Linear(channels, outputs) if outputs else nn.Identity()
+    expected = eager(layer, cells.mean((1, 2))).sigmoid()
+    layer.requires_grad_(False).to(gpu.device)
+    dense = gate.pack(layer.weight, layer.bias) if outputs else None
+    plan = gate.schedule(2, side * side, channels, dense, gpu.card)
+    out = torch.full((2, 1, 1, gpu.pitch(expected.shape[1])), torch.nan, device=gpu.device).half()
+    scratch = torch.empty(plan.scratch_bytes // 4, device=gpu.device)
+    launch = gate.gate(cells.to(gpu.device), out, dense, plan, [epilogue.Step("sigmoid")], scratch, None)
+    launch()
+    assert launch.split == split == bool(plan.scratch_bytes)
+    assert error(out[:, 0, 0, : expected.shape[1]], expected) < TOLERANCE["auto"]
+
+
+def test_only_gates_run_ahead_in_a_chain(gpu, monkeypatch):
+    if gpu.card.capability < 90:
+        pytest.skip("dependent launch needs sm_90")
+    build = TritonBackend.build
+    monkeypatch.setattr(TritonBackend, "build", lambda self, *args: build(replace(self, chained=True), *args))
+    model = Net(lambda net, x: F.max_pool2d(net.conv(x), 3, 2).mean((2, 3), True), conv=nn.Conv2d(3, 5, 3))
+    for task, launch in checked(model, (1, 3, 7, 8), gpu):
+        assert launch.constants["launch_pdl"]
+        assert replace(task.backend, chained=True).runs_ahead(task.node) == (task.node.op == ops.Mean())
+        assert not replace(task.backend, chained=False).runs_ahead(task.node)
+
+
+def test_configurations_differ_only_where_the_code_does(gpu):
+    def configuration(model, side, precision="auto"):
+        engine = compiled(model, gpu, precision).engine(torch.zeros(1, 8, side, side))
+        task = engine.plan.tasks[-1]
+        return task.backend.configuration(task.node, engine.launches[-1])
+
+    mean, layer = nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 3)
+    assert configuration(mean, 5) == configuration(mean, 16)
+    assert configuration(layer, 5) == configuration(nn.Conv2d(8, 8, 3, 2), 16)
+    different = [
+        configuration(mean, 5),
+        configuration(mean, 64),
+        configuration(mean, 5, "fp16"),
+        configuration(mean, 5, "fp32"),
+        configuration(layer, 5),
+        configuration(nn.Sequential(layer, nn.ReLU()), 5),
+    ]
+    assert len(set(different)) == len(different)
