@@ -12,7 +12,7 @@ from .launch import Launch
 def chained(launch: Launch) -> Launch:
     """Needs sm_90. The interpreter runs one kernel at a time, and has no such instructions."""
     extra = {"CHAINED": not triton.knobs.runtime.interpret, "launch_pdl": True}
-    alternatives = tuple(constants | extra for constants in launch.alternatives)
+    alternatives = tuple(map(chained, launch.alternatives))
     return replace(launch, constants=launch.constants | extra, alternatives=alternatives)
 
 

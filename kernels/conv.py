@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch import Tensor
 from . import epilogue, tiles
 from .chain import take_turn
 from .epilogue import apply_steps, store
-from .indices import divide, locate, within
+from .indices import advance, divide, locate, within
 from .launch import Launch, kernel, lanes
 from .split import arrives_last, read_part
 
@@ -62,10 +62,6 @@ class Geometry(NamedTuple):
         return math.ceil(self.out_size[0] / down), math.ceil(self.out_size[1] / across)
 
     @property
-    def pixels(self) -> int:
-        return self.batch * math.prod(self.cells) * self.pool**2
-
-    @property
     def phases(self) -> int:
         return math.prod(self.upsample or (1, 1))
 
@@ -96,23 +92,25 @@ def _by_step(runs: Tensor, depth: int) -> Tensor:
     return padded.reshape(*padded.shape[:2], -1, depth).transpose(1, 2).contiguous()
 
 
-class Schedule(NamedTuple):
-    tile: tiles.Tile
-    splits: int
-    blocks: int  # for each split
-    alternatives: tuple[tiles.Tile, ...] = ()
-
-    @property
-    def scratch_bytes(self) -> int:
-        return 4 * self.splits * self.blocks * self.tile.pixels * self.tile.channels if self.splits > 1 else 0
+def work(weights: Filter, geometry: Geometry) -> tiles.Work:
+    height, width = (cells * geometry.pool for cells in geometry.cells)
+    return tiles.Work(geometry.batch, height, width, weights.channels, phases=geometry.phases)
 
 
-def schedule(weights: Filter, geometry: Geometry, card: tiles.Card) -> Schedule:
-    menu = tiles.menu(weights.channels, weights.weight.itemsize, weights.depth, card)
-    tile = tiles.choose(menu, geometry.pixels * geometry.phases, weights.channels, card)
-    blocks = tile.blocks(geometry.pixels, weights.channels) * geometry.phases
-    others = tuple(other for other in menu if other != tile)
-    return Schedule(tile, tiles.splits(tile, blocks, weights.steps, card), blocks, others)
+def choices(weights: Filter, geometry: Geometry, card: tiles.Card) -> list[tiles.Tile]:
+    """The likeliest first."""
+    layer = work(weights, geometry)
+    menu = tiles.menu(tiles.POINTERS, weights.channels, weights.weight.itemsize, weights.depth, card)
+    return [
+        choice
+        for tile in tiles.ranked(menu, layer, card)
+        for choice in tiles.with_splits(tile, layer.blocks(tile), weights.steps, card)
+    ]
+
+
+def scratch_bytes(weights: Filter, geometry: Geometry, tile: tiles.Tile) -> int:
+    parts = tile.splits * work(weights, geometry).blocks(tile) if tile.splits > 1 else 0
+    return 4 * parts * tile.pixels * tile.channels
 
 
 def conv(
@@ -121,7 +119,7 @@ def conv(
     out: Tensor,
     weights: Filter,
     geometry: Geometry,
-    plan: Schedule,
+    tile: tiles.Tile,
     steps: Sequence[epilogue.Step],
     scratch: Tensor,
     overflow: Tensor | None,
@@ -132,7 +130,8 @@ def conv(
     shortcut_vectors, shortcut_lanes = lanes(projected)
     out, out_placement = _placed(out)
     operands, names = epilogue.arguments(steps)
-    counters = torch.zeros(plan.blocks if plan.splits > 1 else 1, dtype=torch.int32, device=x.device)
+    blocks = work(weights, geometry).blocks(tile)
+    counters = torch.zeros(blocks if tile.splits > 1 else 1, dtype=torch.int32, device=x.device)
     args = (
         x, shortcut, weights.weight, weights.bias, out, operands,
         scratch.view(torch.float32), counters, overflow,
@@ -140,28 +139,24 @@ def conv(
         *projected.shape[1:3], shortcut_vectors, *geometry.shortcut_stride,
         *(geometry.upsample or geometry.stride), *geometry.padding, *weights.dilation,
         weights.rows, weights.columns, weights.runs, weights.run // in_lanes, len(weights.bias),
-        plan.splits, math.ceil(weights.steps / plan.splits),
+        tile.splits, math.ceil(weights.steps / tile.splits),
     )  # fmt: skip
-
-    def constants(tile: tiles.Tile) -> dict[str, Any]:
-        return {
-            "STEPS": names,
-            "POOL": geometry.pool,
-            "TRANSPOSED": geometry.upsample is not None,
-            "IN_LANES": in_lanes,
-            "SHORTCUT_LANES": shortcut_lanes,
-            "OUT_LANES": out_lanes,
-            "PIXELS": tile.pixels,
-            "CHANNELS": tile.channels,
-            "DEPTH": weights.depth,
-            "SPLITTABLE": tile.splittable,
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
-        }
-
-    grid = (plan.blocks // geometry.phases, plan.splits, geometry.phases)
-    alternatives = tuple(map(constants, plan.alternatives))
-    return Launch(conv_kernel, grid, args, constants(plan.tile), alternatives, split=plan.splits > 1)
+    constants = {
+        "STEPS": names,
+        "POOL": geometry.pool,
+        "TRANSPOSED": geometry.upsample is not None,
+        "IN_LANES": in_lanes,
+        "SHORTCUT_LANES": shortcut_lanes,
+        "OUT_LANES": out_lanes,
+        "PIXELS": tile.pixels,
+        "CHANNELS": tile.channels,
+        "DEPTH": weights.depth,
+        "SPLITTABLE": tile.splittable,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    grid = (blocks // geometry.phases, tile.splits, geometry.phases)
+    return Launch(conv_kernel, grid, args, constants, split=tile.splits > 1)
 
 
 def _placed(out: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
@@ -240,12 +235,7 @@ def conv_kernel(
         inside = within(top + dy, in_height)[:, None] & within(along + dx, line)
         patch = tl.load(x + (start + (dy * line + dx)), inside & (part * DEPTH + k < run)[None, :], 0.0)
         y = _accumulate(y, patch, weight + i * filters * DEPTH + in_step)
-        # Counters, because a division is slow in this loop.
-        next_run = part + 1 == steps_per_run
-        next_row = next_run & (s + 1 == runs)
-        part = tl.where(next_run, 0, part + 1)
-        s = tl.where(next_row, 0, s + next_run.to(tl.int32))
-        r += next_row.to(tl.int32)
+        part, s, r = advance(part, s, r, steps_per_run, runs)
 
     if shortcut is not None:
         pitch = shortcut_vectors * SHORTCUT_LANES

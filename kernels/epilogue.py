@@ -129,11 +129,16 @@ def store(
     c: tl.tensor,
     pitch: tl.tensor,
 ) -> None:
+    stored = valid[:, None] & (c < pitch)[None, :]
+    tl.store(out + ((pixel * pitch)[:, None] + c[None, :]), y.to(out.dtype.element_ty), stored)
+    check_range(overflow, y)
+
+
+@triton.jit
+def check_range(overflow: tl.tensor, y: tl.tensor) -> None:
     """Sets `overflow`, unless that is None, if a value is too large for FP16.
 
     Finite inputs make no NaN, so only the kernel that narrows the input looks for one.
     """
-    stored = valid[:, None] & (c < pitch)[None, :]
-    tl.store(out + ((pixel * pitch)[:, None] + c[None, :]), y.to(out.dtype.element_ty), stored)
     if overflow is not None:
         tl.store(overflow, 1, tl.max(tl.abs(y)) > HALF_MAX)

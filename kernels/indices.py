@@ -23,3 +23,13 @@ def locate(pixel: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     line, column = divide(pixel, width)
     n, row = divide(line, height)
     return n, row, column
+
+
+@triton.jit
+def advance(part: tl.tensor, s: tl.tensor, r: tl.tensor, parts: tl.tensor, runs: tl.tensor) -> tl.tuple:
+    """The next step of a sum over rows of `runs` runs of `parts` parts. Dividing would slow the main loop."""
+    next_run = part + 1 == parts
+    next_row = next_run & (s + 1 == runs)
+    part = tl.where(next_run, 0, part + 1)
+    s = tl.where(next_row, 0, s + next_run.to(tl.int32))
+    return part, s, r + next_row.to(tl.int32)

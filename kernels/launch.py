@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -36,22 +37,25 @@ class Launch:
     grid: tuple[int, ...]
     args: tuple[Any, ...]
     constants: dict[str, Any]
-    # The constants that the same layer would run with at other image sizes.
-    alternatives: tuple[dict[str, Any], ...] = ()
+    alternatives: tuple["Launch", ...] = ()  # on the tiles that the same layer gets at other image sizes
     split: bool = False  # whether blocks share a sum, which the kernel finds out at run time
+
+    @property
+    def leaves(self) -> list[Any]:
+        """The arguments, flat, with each descriptor as its tensor."""
+        return [x.base if isinstance(x, TensorDescriptor) else x for x in tree_leaves(self.args)]
 
     @property
     def configuration(self) -> tuple:
         """Equal for launches that run the same code paths."""
-        types = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in tree_leaves(self.args))
+        types = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in self.leaves)
         return self.kernel.__name__, tuple(self.constants.items()), types, self.split
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.args, **self.constants)
 
     def compile(self) -> list[Any]:
-        variants = (self.constants, *self.alternatives)
-        return [self.kernel.warmup(*self.args, grid=self.grid, **constants) for constants in variants]
+        return [x.kernel.warmup(*x.args, grid=x.grid, **x.constants) for x in (self, *self.alternatives)]
 
 
 def compile_all(launches: Iterable[Launch]) -> None:

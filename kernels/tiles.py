@@ -1,6 +1,10 @@
-"""How a convolution is cut into blocks: pure functions of the layer and the card."""
+"""How a convolution is cut into blocks: pure functions of the layer and the card.
+
+bench/tiles_triton.py fits the tables to timings of an H100. Other cards are untimed, and borrow them.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 
@@ -18,14 +22,58 @@ class Tile(NamedTuple):
     channels: int
     warps: int
     stages: int
-    splittable: bool = False  # whether several blocks can share one tile's sum
+    splits: int = 1  # how many blocks share its sum
 
-    def blocks(self, pixels: int, channels: int) -> int:
-        return math.ceil(pixels / self.pixels) * math.ceil(channels / self.channels)
+    @property
+    def patch(self) -> tuple[int, int]:
+        """Its rows and columns, in a kernel whose tiles are rectangles."""
+        rows = 1 << int(math.log2(self.pixels)) // 2
+        return rows, self.pixels // rows
+
+    @property
+    def splittable(self) -> bool:
+        """Larger tiles are for layers that fill the card anyway, so their code leaves the join out."""
+        return self.pixels * self.channels <= 64 * 64
 
 
+class Work(NamedTuple):
+    """A layer's outputs."""
+
+    batch: int
+    height: int
+    width: int
+    channels: int
+    patches: bool = False  # whether a tile is a rectangle of one image, or any run of pixels
+    phases: int = 1
+
+    def blocks(self, tile: Tile) -> int:
+        if self.patches:
+            rows, columns = tile.patch
+            places = self.batch * math.ceil(self.height / rows) * math.ceil(self.width / columns)
+        else:
+            places = math.ceil(self.batch * self.height * self.width / tile.pixels)
+        return places * math.ceil(self.channels / tile.channels) * self.phases
+
+
+class Option(NamedTuple):
+    tile: Tile
+    waves: float = 0  # it needs more blocks than this for each multiprocessor
+
+
+SMALLEST = Option(Tile(64, 64, 4, 6))  # on every menu, because it can split its sum
+POINTERS = [
+    Option(Tile(128, 64, 4, 2), waves=1),
+    Option(Tile(128, 128, 8, 5), waves=0.5),
+    Option(Tile(128, 128, 4, 3), waves=1),
+]
+TMA = [
+    Option(Tile(128, 64, 4, 2), waves=1),
+    Option(Tile(64, 128, 4, 4), waves=1),
+    Option(Tile(128, 128, 4, 3), waves=1),
+]
 WIDEST = 128  # no tile has more channels
 MIN_STEPS_TO_SPLIT = 32
+MAX_TMA_PRODUCTS = 4608
 
 
 def depth(run: int, itemsize: int) -> int:
@@ -35,38 +83,49 @@ def depth(run: int, itemsize: int) -> int:
     return 32 if math.ceil(run / 32) % 2 and run < 128 else 64
 
 
-def menu(channels: int, itemsize: int, depth: int, card: Card) -> list[Tile]:
+def menu(table: Sequence[Option], channels: int, itemsize: int, depth: int, card: Card) -> list[Option]:
     """Every tile that a layer gets at some image size, smallest first. Each costs a compilation."""
     if itemsize == 4:
-        tiles = [Tile(64, 32 if channels <= 32 else 64, 4, 2, splittable=True)]
+        options = [Option(Tile(64, 32 if channels <= 32 else 64, 4, 2))]
     elif channels <= 32:
-        tiles = [Tile(64, 16 if channels <= 16 else 32, 4, 6, splittable=True)]
-    elif channels <= 64:
-        tiles = [Tile(64, 64, 4, 6, splittable=True), Tile(128, 64, 4, 2)]
-    elif (
-        card.capability == 90
-    ):  # only Hopper keeps both operands out of registers, so that four warps suffice
-        tiles = [Tile(64, 64, 4, 6, splittable=True), Tile(128, 128, 8, 5), Tile(128, 128, 4, 3)]
+        options = [Option(Tile(64, 16 if channels <= 16 else 32, 4, 6))]
     else:
-        tiles = [Tile(64, 64, 4, 6, splittable=True), Tile(128, 128, 8, 3)]
-    room = [card.shared_memory // ((tile.pixels + tile.channels) * depth * itemsize) for tile in tiles]
-    return [tile._replace(stages=min(tile.stages, most)) for tile, most in zip(tiles, room, strict=True)]
+        width = 64 if channels <= 64 else WIDEST
+        options = [SMALLEST, *(option for option in table if option.tile.channels == width)]
+
+    def adapted(tile: Tile) -> Tile:
+        # Only Hopper keeps both operands out of registers, so that four warps suffice for a large tile.
+        crowded = card.capability != 90 and tile.pixels * tile.channels > 128 * 64
+        room = card.shared_memory // ((tile.pixels + tile.channels) * depth * itemsize)
+        return tile._replace(warps=8 if crowded else tile.warps, stages=min(tile.stages, room))
+
+    return [Option(adapted(tile), waves) for tile, waves in options]
 
 
-def choose(tiles: list[Tile], pixels: int, channels: int, card: Card) -> Tile:
-    """The largest tile that keeps most of the card busy.
-
-    A block of eight warps fills a multiprocessor alone. One of four needs another to overlap with.
-    """
-    busy = [t for t in tiles if t.blocks(pixels, channels) * t.warps >= 5.5 * card.multiprocessors]
-    return busy[-1] if busy else tiles[0]
+def choose(options: Sequence[Option], work: Work, card: Card) -> Option:
+    """The last that has enough blocks."""
+    return [x for x in options if work.blocks(x.tile) > x.waves * card.multiprocessors][-1]
 
 
-def splits(tile: Tile, blocks: int, steps: int, card: Card) -> int:
-    """Among how many blocks to divide each tile's sum, when there are too few tiles to fill the card.
+def ranked(options: Sequence[Option], work: Work, card: Card) -> list[Tile]:
+    """The chosen tile, then the others."""
+    return list(dict.fromkeys(option.tile for option in (choose(options, work, card), *options)))
+
+
+def with_splits(tile: Tile, blocks: int, steps: int, card: Card) -> list[Tile]:
+    """The ways to divide each tile's sum when there are too few tiles to fill the card, the likeliest first.
 
     One block then adds the parts, so more than the square root of the steps would cost more than it saves.
     """
-    if not tile.splittable or steps < MIN_STEPS_TO_SPLIT:
-        return 1
-    return max(1, min(card.multiprocessors // blocks, math.isqrt(steps)))
+    if not tile.splittable or steps < MIN_STEPS_TO_SPLIT or blocks > card.multiprocessors:
+        return [tile]
+    likeliest = min(card.multiprocessors // blocks, math.isqrt(steps))
+    return [tile._replace(splits=splits) for splits in dict.fromkeys([likeliest, 2 * likeliest, 1])]
+
+
+def tma_wins(channels: int, products: int, card: Card) -> bool:
+    """Whether descriptors beat pointers. The image's size has no say, so that a new one compiles nothing.
+
+    They lose where the channels are too few to be the left operand, and on the longest sums.
+    """
+    return card.capability == 90 and channels >= 64 and products <= MAX_TMA_PRODUCTS

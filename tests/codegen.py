@@ -13,6 +13,8 @@ from dataclasses import replace
 import torch
 import triton
 from support import compiled
+from torch import nn
+from torchvision.models.resnet import BasicBlock
 from triton.backends.compiler import GPUTarget
 
 from fastseg.kernels import conv
@@ -65,16 +67,16 @@ def pooled_into_rectangles(card):
     for left, width in [(0, 3), (1, 6), (2, 7)]:
         out = torch.zeros(2, 4, width, 4).half()[:, :3, left : left + 3]
         yield conv.conv(
-            x, None, out, weights, geometry, conv.schedule(weights, geometry, card), [], scratch, None
+            x, None, out, weights, geometry, conv.choices(weights, geometry, card)[0], [], scratch, None
         )
 
 
 def kernels_of(launches):
     """By hash, with the constants that each was compiled for."""
     return {
-        kernel.hash: (kernel, constants)
+        kernel.hash: (kernel, variant.constants)
         for launch in launches
-        for kernel, constants in zip(launch.compile(), (launch.constants, *launch.alternatives), strict=True)
+        for kernel, variant in zip(launch.compile(), (launch, *launch.alternatives), strict=True)
     }
 
 
@@ -94,11 +96,20 @@ def report(kernel, constants):
         "shared": kernel.metadata.shared,
         "mma": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx))),
         "async_copies": "cp.async" in ptx,
+        "bulk_copies": "cp.async.bulk.tensor" in ptx,
+        "operands_in_registers": bool(re.search(r"wgmma\.mma_async[^;]*\},\s*\{", ptx)),
+        "driver_scratch": kernel.metadata.global_scratch_size,
         "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
         "stores": sorted(set(re.findall(r"st\.global\.(\S+)", ptx))),
         "dependent": kernel.metadata.launch_pdl,
         "opening": re.findall(r"\b(?:griddepcontrol\.\w+|\w+\.global|cp\.async|atom\.)", ptx)[:2],
     }
+
+
+def wide_shortcut():
+    return nn.Sequential(
+        nn.Conv2d(3, 64, 1), BasicBlock(64, 128, 2, nn.Conv2d(64, 128, 1, 2)), nn.MaxPool2d(2)
+    )
 
 
 def main(capability):
@@ -107,8 +118,8 @@ def main(capability):
     target, found, sizes_that_compiled = absent(capability), {"auto": {}, "fp32": {}}, []
     if capability == 90:
         chain_every_launch()
-    for model, precisions in [(MiniPAN(), ["auto"]), (MiniFCN(), ["auto", "fp32"]), (WideTrunk(), ["auto"])]:
-        for precision in precisions:
+    for model in [MiniPAN(), MiniFCN(), WideTrunk(), wide_shortcut()]:
+        for precision in ["auto", "fp32"] if isinstance(model, MiniFCN) else ["auto"]:
             fast = compiled(model, target, precision)
             found[precision] |= kernels_of(launches_of(fast, (1, 3, 64, 64)))
             for shape in [(1, 3, 80, 112), (3, 3, 512, 768)]:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 
 def holds(tensor, addresses):
@@ -28,7 +27,7 @@ def guard_memory(monkeypatch):
     launch = Launch.__call__
 
     def guarded_launch(self):
-        tensors[:] = [x for x in tree_leaves(self.args) if isinstance(x, torch.Tensor)]
+        tensors[:] = [x for x in self.leaves if isinstance(x, torch.Tensor)]
         with np.errstate(all="ignore"):
             launch(self)
 

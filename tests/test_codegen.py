@@ -21,18 +21,27 @@ def test_kernels_compile(capability):
     found = json.loads(subprocess.check_output(command, env=environment))
 
     names = {kernel["name"] for kernel in found["auto"]}
-    assert names == {"conv_kernel", "gate_kernel", "max_pool_kernel", "pointwise_kernel"}
+    assert names - {"conv_tma_kernel"} == {
+        "conv_kernel",
+        "gate_kernel",
+        "max_pool_kernel",
+        "pointwise_kernel",
+    }
+    assert ("conv_tma_kernel" in names) == (capability == 90)
     for kernel in found["auto"] + found["fp32"]:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= found["shared_memory"], kernel
+        assert kernel["driver_scratch"] == 0, "a launch that allocates cannot be captured"
         assert kernel["dependent"] == (capability == 90), kernel
         if kernel["dependent"]:
             order = ["griddepcontrol.wait", "griddepcontrol.launch_dependents"]
             assert kernel["opening"] == (order[::-1] if kernel["name"] == "gate_kernel" else order), kernel
     for kernel in found["auto"]:
-        if kernel["name"] == "conv_kernel":
+        if kernel["name"].startswith("conv"):
             assert kernel["mma"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
             assert kernel["async_copies"], kernel
+            assert kernel["bulk_copies"] == (kernel["name"] == "conv_tma_kernel"), kernel
+            assert not kernel["operands_in_registers"], kernel
         one_channel_operand = any(kernel["constants"].get("STEPS", [])[2::3])
         assert one_channel_operand or kernel["narrow_loads"] == 0, kernel
     assert found["fp32"]

@@ -1,12 +1,15 @@
 """The network on Triton kernels. Imported only for a GPU, because Triton is slow to import."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import ClassVar
 
 from fastseg.backends import layouts
 from fastseg.backends.base import Backend, Memory
 from fastseg.ir import Node, Shape, Step, ops
 from fastseg.kernels import chain, conv, epilogue, gate, pointwise
 from fastseg.kernels.launch import Launch, compile_all
+from fastseg.kernels.tiles import Tile
 from fastseg.target import Card
 
 MAX_WEIGHTS = 2**30  # half of what 32-bit offsets reach, since packing pads them
@@ -14,7 +17,17 @@ MAX_WEIGHTS = 2**30  # half of what 32-bit offsets reach, since packing pads the
 
 class TritonBackend(Backend):
     name = "triton"
-    handles = (ops.Conv, ops.Deconv, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity)
+    handles: ClassVar[tuple[type, ...]] = (
+        ops.Conv,
+        ops.Deconv,
+        ops.MaxPool,
+        ops.Mean,
+        ops.Gate,
+        ops.Resize,
+        ops.Crop,
+        ops.Identity,
+    )
+    choices, convolve = staticmethod(conv.choices), staticmethod(conv.conv)
 
     def refusal(self, node: Node) -> str | None:
         if node.pool and node.pool.overlaps:
@@ -26,10 +39,15 @@ class TritonBackend(Backend):
                 return f"the kernels index at most {MAX_WEIGHTS:,} weights in a layer"
         return None
 
+    def tiles(self, node: Node) -> list[Tile]:
+        return (
+            self.choices(*self._conv(node), self._card) if isinstance(node.op, ops.Conv | ops.Deconv) else []
+        )
+
     def scratch_bytes(self, node: Node) -> int:
         match node.op:
             case ops.Conv() | ops.Deconv():
-                return self._conv(node, node.op)[2].scratch_bytes
+                return conv.scratch_bytes(*self._conv(node), self.tile(node))
             case ops.Mean() | ops.Gate():
                 return self._gate(node)[1].scratch_bytes
         return 0
@@ -53,9 +71,17 @@ class TritonBackend(Backend):
         match node.op:
             case ops.Conv() | ops.Deconv():
                 shortcut = memory.buffers[node.sources[1]].data if node.shortcut else None
-                return conv.conv(
-                    x, shortcut, out, *self._conv(node, node.op), steps, memory.scratch, memory.overflow
+                layer, chosen = self._conv(node), self.tile(node)
+                others = [
+                    tile
+                    for tile in self.tiles(node)
+                    if tile.splits == 1 and tile != chosen._replace(splits=1)
+                ]
+                first, *rest = (
+                    self.convolve(x, shortcut, out, *layer, tile, steps, memory.scratch, memory.overflow)
+                    for tile in (chosen, *others)
                 )
+                return replace(first, alternatives=tuple(rest))
             case ops.Mean() | ops.Gate():
                 return gate.gate(x, out, *self._gate(node), steps, memory.scratch, memory.overflow)
             case ops.MaxPool(window, stride, padding, dilation):
@@ -69,9 +95,8 @@ class TritonBackend(Backend):
         assert self.target.card
         return self.target.card
 
-    def _conv(
-        self, node: Node, op: ops.Conv | ops.Deconv
-    ) -> tuple[conv.Filter, conv.Geometry, conv.Schedule]:
+    def _conv(self, node: Node) -> tuple[conv.Filter, conv.Geometry]:
+        op = _terms(node)[0]
         geometry = conv.Geometry(node.shape.n, node.unpooled.hw, node.shape.hw, padding=op.padding)
         if isinstance(op, ops.Conv):
             geometry = geometry._replace(stride=op.stride, pool=node.pool.window if node.pool else 1)
@@ -92,7 +117,7 @@ class TritonBackend(Backend):
 
         sources = tuple(tensor for term in _terms(node) for tensor in (term.weight, term.bias))
         weights = self.weights.get(sources, ("triton", self.dtype, dilation, geometry.upsample), pack)
-        return weights, geometry, conv.schedule(weights, geometry, self._card)
+        return weights, geometry
 
     def _gate(self, node: Node) -> tuple[gate.Dense | None, gate.Schedule]:
         dense, x, device = None, node.inputs[0].shape, self.target.device

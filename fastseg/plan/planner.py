@@ -77,7 +77,9 @@ def _own_backends(target: Target, dtype: torch.dtype, weights: Weights) -> list[
         backends.append(CpuBackend(target, dtype, weights))
     elif target.triton_problem is None:
         from fastseg.backends.gpu import TritonBackend
+        from fastseg.backends.tma import TmaBackend
 
+        backends.append(TmaBackend(target, dtype, weights))
         backends.append(TritonBackend(target, dtype, weights))
     return backends
 

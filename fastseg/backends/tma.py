@@ -1,0 +1,30 @@
+"""Convolutions on the Triton kernel with tensor descriptors, where that beats the one with pointers."""
+
+import torch
+
+from fastseg.backends.gpu import TritonBackend
+from fastseg.ir import Node, ops
+from fastseg.kernels import conv_tma, tiles
+
+
+class TmaBackend(TritonBackend):
+    name = "triton-tma"
+    handles = (ops.Conv,)
+    choices, convolve = staticmethod(conv_tma.choices), staticmethod(conv_tma.conv)
+
+    def refusal(self, node: Node) -> str | None:
+        """The same at every image size, so that a new one compiles nothing."""
+        op = node.op
+        assert isinstance(op, ops.Conv)
+        if self.dtype != torch.float16:
+            return "the descriptor kernel is FP16 only"
+        inputs = node.sources[: 2 if node.shortcut else 1]
+        if any(self.target.pitch(x.shape.c) % conv_tma.DEPTH for x in inputs):
+            return f"descriptors load {conv_tma.DEPTH} channels at a time"
+        if op.stride != (1, 1) and (op.window, op.padding) != ((1, 1), (0, 0)):
+            return "one descriptor cannot pad a strided window at odd sizes"
+        if any(isinstance(step.view, ops.Resize) for step in node.epilogue):
+            return "a resize takes more registers than the descriptor kernel has"
+        if not tiles.tma_wins(node.shape.c, op.weight[0].numel(), self._card):
+            return "descriptors are not known to be faster here"
+        return super().refusal(node)
