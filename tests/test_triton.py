@@ -159,7 +159,7 @@ def test_configurations_differ_only_where_the_code_does(gpu):
 
 
 def gated(net, x):
-    return net.conv(x).relu() * net.gate(x.mean((2, 3), True)).sigmoid() + net.shift
+    return net.conv(x).relu() * net.gate(x.mean((2, 3), True)).sigmoid()
 
 
 def residual():
@@ -180,10 +180,7 @@ DESCRIBED = {
         (1, 64, 9, 9),
     ),
     "pool 4, floor": (lambda: nn.Sequential(nn.Conv2d(64, 64, 1), nn.MaxPool2d(4)), (2, 64, 11, 19)),
-    "gate and constant": (
-        lambda: Net(gated, conv=nn.Conv2d(64, 65, 1), gate=nn.Conv2d(64, 65, 1), shift=torch.randn(65, 3, 9)),
-        (2, 64, 3, 9),
-    ),
+    "gate": (lambda: Net(gated, conv=nn.Conv2d(64, 65, 1), gate=nn.Conv2d(64, 65, 1)), (2, 64, 3, 9)),
     "constant first": (
         lambda: Net(
             lambda net, x: net.conv(x) + net.shift, conv=nn.Conv2d(64, 64, 1), shift=torch.randn(64, 3, 9)
@@ -227,6 +224,20 @@ def test_pointers_take_what_descriptors_refuse(layer, precision, capability):
     target = replace(H100, card=replace(H100.card, capability=capability))
     engine = compiled(nn.Conv2d(*layer), target, precision).engine(torch.zeros(1, layer[0], 6, 6))
     assert engine.plan.tasks[-1].backend.name == "triton"
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda net, x: net.conv(x.mean((2, 3), True).relu()),
+        lambda net, x: net.conv(x) * x + x,
+        lambda net, x: net.conv(x) + F.interpolate(F.max_pool2d(x, 2), (6, 6), mode="bilinear"),
+    ],
+)
+def test_descriptors_refuse_means_and_epilogues_that_would_spill(forward):
+    engine = compiled(Net(forward, conv=nn.Conv2d(64, 64, 1)), H100, "auto").engine(torch.zeros(1, 64, 6, 6))
+    last = engine.plan.tasks[-1]
+    assert (type(last.node.op), last.backend.name) == (ops.Conv, "triton")
 
 
 @pytest.mark.parametrize(

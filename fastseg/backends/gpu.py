@@ -18,15 +18,8 @@ MAX_WEIGHTS = 2**30  # half of what 32-bit offsets reach, since packing pads the
 class TritonBackend(Backend):
     name = "triton"
     handles: ClassVar[tuple[type, ...]] = (
-        ops.Conv,
-        ops.Deconv,
-        ops.MaxPool,
-        ops.Mean,
-        ops.Gate,
-        ops.Resize,
-        ops.Crop,
-        ops.Identity,
-    )
+        ops.Conv, ops.Deconv, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity
+    )  # fmt: skip
     choices, convolve = staticmethod(conv.choices), staticmethod(conv.conv)
 
     def refusal(self, node: Node) -> str | None:
@@ -40,9 +33,9 @@ class TritonBackend(Backend):
         return None
 
     def tiles(self, node: Node) -> list[Tile]:
-        return (
-            self.choices(*self._conv(node), self._card) if isinstance(node.op, ops.Conv | ops.Deconv) else []
-        )
+        if not isinstance(node.op, ops.Conv | ops.Deconv):
+            return []
+        return self.choices(*self._conv(node), self._card)
 
     def scratch_bytes(self, node: Node) -> int:
         match node.op:
@@ -72,11 +65,7 @@ class TritonBackend(Backend):
             case ops.Conv() | ops.Deconv():
                 shortcut = memory.buffers[node.sources[1]].data if node.shortcut else None
                 layer, chosen = self._conv(node), self.tile(node)
-                others = [
-                    tile
-                    for tile in self.tiles(node)
-                    if tile.splits == 1 and tile != chosen._replace(splits=1)
-                ]
+                others = [t for t in self.tiles(node) if t.splits == 1 and t != chosen._replace(splits=1)]
                 first, *rest = (
                     self.convolve(x, shortcut, out, *layer, tile, steps, memory.scratch, memory.overflow)
                     for tile in (chosen, *others)

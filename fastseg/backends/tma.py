@@ -23,8 +23,11 @@ class TmaBackend(TritonBackend):
             return f"descriptors load {conv_tma.DEPTH} channels at a time"
         if op.stride != (1, 1) and (op.window, op.padding) != ((1, 1), (0, 0)):
             return "one descriptor cannot pad a strided window at odd sizes"
-        if any(isinstance(step.view, ops.Resize) for step in node.epilogue):
-            return "a resize takes more registers than the descriptor kernel has"
+        if isinstance(inputs[0].op, ops.Mean | ops.Gate):
+            return "a rectangular tile is wasted on one pixel"
+        reads = [step for step in node.epilogue if step.operand and step is not node.shortcut]
+        if len(reads) > 1 or any(isinstance(step.view, ops.Resize) for step in reads):
+            return "the descriptor kernel has registers for one operand, and not for a resized one"
         if not tiles.tma_wins(node.shape.c, op.weight[0].numel(), self._card):
             return "descriptors are not known to be faster here"
         return super().refusal(node)
