@@ -26,6 +26,11 @@ if(CMAKE_CUDA_COMPILER)
   endif()
   # With a static runtime the module imports on a machine that has no driver.
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY Static)
+
+  add_library(hopper OBJECT csrc/hopper/conv.cu)
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static
+                                          POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)
+  target_link_libraries(_native PRIVATE hopper)
 endif()
 
 # torch loads the same OpenMP runtime, so both share one pool of threads.

@@ -2,10 +2,88 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "jobs.h"
 
 namespace py = pybind11;
 using namespace fastseg;
+
+namespace {
+
+// Copies a list into a fixed array, and returns its length.
+template <class T, int Most>
+int fill(T (&array)[Most], const std::vector<T>& list) {
+  if (list.size() > Most) throw std::length_error("too many for this kernel");
+  return static_cast<int>(std::copy(list.begin(), list.end(), array) - array);
+}
+
+void bind_pixel_jobs(py::module_& m) {
+  py::class_<Taps>(m, "Taps").def(py::init<uintptr_t, uintptr_t, int, int>());
+  py::class_<Deconv>(m, "Deconv")
+      .def(py::init<>())
+      .def(py::init<uintptr_t, uintptr_t, int, int, int, int, int, int, int>());
+  py::class_<Paired>(m, "Paired").def(py::init<>()).def(py::init<int, int, int>());
+  py::class_<PreprocessJob>(m, "PreprocessJob")
+      .def(py::init<Image, Image, Paired, Taps, Taps, uintptr_t, uintptr_t, bool, uintptr_t>());
+  py::class_<MaskJob>(m, "MaskJob").def(py::init<Image, Image, Taps, Taps, Deconv, int, bool, float>());
+  py::class_<OverlayJob>(m, "OverlayJob").def(py::init<Image, Image, Image, uintptr_t, int, int>());
+}
+
+void bind_pyramid(py::module_& m) {
+  py::class_<Layer>(m, "Layer").def(py::init([](bool from_input, Image in, Image out, int stride_y, int stride_x,
+                                              int first_tap, int taps, bool maximum, float bias,
+                                              const std::vector<Step>& steps) {
+    Layer layer{from_input, in, out, stride_y, stride_x, first_tap, taps, maximum, bias};
+    layer.steps.count = fill(layer.steps.at, steps);
+    return layer;
+  }));
+  py::class_<PyramidJob>(m, "PyramidJob")
+      .def(py::init([](Image in, Image out, uintptr_t scratch, int value_count, uintptr_t taps, int tap_count,
+                       const std::vector<Layer>& layers, uintptr_t overflow) {
+        PyramidJob job{in, out, scratch, value_count, taps, tap_count};
+        job.layer_count = fill(job.layers, layers), job.overflow = overflow;
+        return job;
+      }))
+      .def_readonly_static("most_layers", &PyramidJob::kMostLayers)
+      .def_readonly_static("most_steps", &Layer::kMostSteps)
+      .def_readonly_static("most_taps", &PyramidJob::kMostTaps)
+      .def_readonly_static("most_values", &PyramidJob::kMostValues);
+}
+
+void bind_hopper(py::module_& m) {
+  using namespace hopper;
+  py::class_<Boxes>(m, "Boxes")
+      .def(py::init<>())
+      .def(py::init<uintptr_t, std::array<uint64_t, 4>, std::array<uint64_t, 3>, std::array<uint32_t, 4>,
+                    std::array<uint32_t, 4>>());
+  py::class_<Term>(m, "Term").def(py::init<int, int, int, int, int, int, int, int, int, bool, int, int>());
+  py::class_<Tile>(m, "Tile").def(py::init<int, int, int, int, bool, int, int, int, int>());
+  py::class_<Pool>(m, "Pool").def(py::init<int, int, int, int, int>());
+  py::class_<Shared>(m, "Shared").def(py::init<int, int, int, int, int, int, int, int, int>());
+  py::class_<Finish>(m, "Finish")
+      .def(py::init([](uintptr_t bias, int height, int width, bool skip, bool in_registers, bool relu, Pool pool,
+                       Image out, int row_stride, int image_stride, Image cells, float cell_scale,
+                       uintptr_t overflow, const std::vector<Step>& steps) {
+        Finish finish{bias, height, width, skip, in_registers, relu, pool, out, row_stride, image_stride, cells,
+                      cell_scale, overflow};
+        finish.steps.count = fill(finish.steps.at, steps);
+        return finish;
+      }))
+      .def_readonly_static("most_steps", &kMostSteps);
+  py::class_<ConvJob>(m, "ConvJob")
+      .def(py::init([](const std::vector<Term>& terms, Tile tile, Shared shared, Finish finish, bool settled,
+                       const std::vector<Boxes>& inputs, Boxes weights, Boxes out, Boxes skip, int thread_blocks) {
+        ConvJob job{{tile, shared, finish, settled}, weights, out, skip, thread_blocks};
+        job.problem.term_count = fill(job.problem.terms, terms), fill(job.inputs, inputs);
+        return job;
+      }))
+      .def("__bytes__", [](const ConvJob& job) { return py::bytes(reinterpret_cast<const char*>(&job), sizeof job); });
+  m.def("convolve_on_hopper", convolve_on_hopper);
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_native, m) {
   py::enum_<Type>(m, "Type")
@@ -14,16 +92,21 @@ PYBIND11_MODULE(_native, m) {
       .value("int32", Type::int32)
       .value("float16", Type::float16)
       .value("float32", Type::float32);
-  py::class_<Image>(m, "Image").def(py::init<uintptr_t, Type, int, int, int, int, int>());
-  py::class_<Taps>(m, "Taps").def(py::init<uintptr_t, uintptr_t, int, int>());
-  py::class_<Deconv>(m, "Deconv")
-      .def(py::init<>())
-      .def(py::init<uintptr_t, uintptr_t, int, int, int, int, int, int, int>());
-  py::class_<PreprocessJob>(m, "PreprocessJob")
-      .def(py::init<Image, Image, Taps, Taps, uintptr_t, uintptr_t, bool, uintptr_t>());
-  py::class_<MaskJob>(m, "MaskJob").def(py::init<Image, Image, Taps, Taps, Deconv, int, bool, float>());
-  py::class_<OverlayJob>(m, "OverlayJob").def(py::init<Image, Image, Image, uintptr_t, int, int>());
+  py::enum_<Operation>(m, "Operation")
+      .value("add", Operation::add)
+      .value("mul", Operation::mul)
+      .value("relu", Operation::relu)
+      .value("sigmoid", Operation::sigmoid);
+  py::enum_<Sampling>(m, "Sampling")
+      .value("crop", Sampling::crop)
+      .value("nearest", Sampling::nearest)
+      .value("bilinear", Sampling::bilinear);
+  py::class_<Image>(m, "Image").def(py::init<>()).def(py::init<uintptr_t, Type, int, int, int, int, int>());
+  py::class_<Step>(m, "Step").def(py::init<Operation, Image, bool, Sampling, int, int, float, float, float>());
+  bind_pixel_jobs(m), bind_pyramid(m), bind_hopper(m);
   m.def("run_on_cpu", run_on_cpu, py::call_guard<py::gil_scoped_release>());
-  m.def("run_on_gpu", run_on_gpu);
+  m.def("run_on_gpu", [](const Job& job, int device, uintptr_t stream, bool dependent) {
+    run_on_gpu(job, device, {stream, dependent});
+  });
   m.def("gpu_problem", gpu_problem);
 }

@@ -1,7 +1,6 @@
 #include <algorithm>
-#include <stdexcept>
 
-#include "jobs.h"
+#include "launch.h"
 
 namespace fastseg {
 namespace {
@@ -11,34 +10,63 @@ constexpr int kColumns = 32, kRows = 4, kGridLimit = 65535;
 template <class Pixel>
 __global__ void __launch_bounds__(kColumns * kRows)
     each_pixel(const Pixel pixel, int batch, int rows, int columns) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const int x = blockIdx.x * kColumns + threadIdx.x;
   if (x >= columns) return;
   for (int n = blockIdx.z; n < batch; n += gridDim.z)
     for (int y = blockIdx.y * kRows + threadIdx.y; y < rows; y += gridDim.y * kRows) pixel(n, y, x);
 }
 
-struct Launcher {
-  cudaStream_t stream;
-
-  template <class Pixel>
-  void operator()(const Pixel& pixel, int batch, int rows, int columns) const {
-    const dim3 grid((columns + kColumns - 1) / kColumns, std::min((rows + kRows - 1) / kRows, kGridLimit),
-                    std::min(batch, kGridLimit));
-    each_pixel<<<grid, dim3(kColumns, kRows), 0, stream>>>(pixel, batch, rows, columns);
+// `__host__` only because the kernels that call these are.
+template <int Threads>
+struct Team {
+  template <class Work>
+  FASTSEG_PIXEL void each(int count, Work work) const {
+#ifdef __CUDA_ARCH__
+    FASTSEG_ROLLED
+    for (int i = threadIdx.x; i < count; i += Threads) work(i);
+    __syncthreads();
+#endif
+  }
+  FASTSEG_PIXEL int claim(int& counter) const {
+#ifdef __CUDA_ARCH__
+    return atomicAdd(&counter, 1);
+#else
+    return 0;
+#endif
   }
 };
 
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads) each_block(const __grid_constant__ Block block) {
+  __shared__ typename Block::Shared shared;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  block(blockIdx.x, shared, Team<Block::kThreads>{});
 }
+
+struct Launcher {
+  Queue queue;
+
+  template <class Pixel>
+  void pixel(const Pixel& kernel, int batch, int rows, int columns) const {
+    const dim3 blocks((columns + kColumns - 1) / kColumns, std::min((rows + kRows - 1) / kRows, kGridLimit),
+                      std::min(batch, kGridLimit));
+    launch(each_pixel<Pixel>, {blocks, dim3(kColumns, kRows)}, queue, kernel, batch, rows, columns);
+  }
+
+  template <class Block>
+  void block(const Block& kernel, int count) const {
+    launch(each_block<Block>, {dim3(count), dim3(Block::kThreads)}, queue, kernel);
+  }
+};
 
 }  // namespace
 
-void run_on_gpu(const Job& job, int device, uintptr_t stream) {
+void run_on_gpu(const Job& job, int device, const Queue& queue) {
   check(cudaSetDevice(device));
-  const Launcher each{reinterpret_cast<cudaStream_t>(stream)};
-  std::visit([&](const auto& chosen) { dispatch(chosen, each); }, job);
-  check(cudaGetLastError());
+  std::visit([&](const auto& chosen) { dispatch(chosen, Launcher{queue}); }, job);
 }
 
 std::string gpu_problem(int device) {

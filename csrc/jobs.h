@@ -1,20 +1,32 @@
-// A job is one kernel's arguments. Its `dispatch` picks the per-pixel function for the job's types and
-// hands it to a loop over (image, row, column), which is all that the CPU and the GPU write apart.
+// A job is one kernel's arguments. Its `dispatch` picks the function for the job's types and hands it to
+// one of two loops, which are all that the CPU and the GPU write apart:
+//
+//   each.pixel(f, images, rows, columns)   calls f(n, y, x)
+//   each.block(f, count)                   calls f(index, shared, team). `team.each(count, g)` shares the calls
+//                                          g(i) among the block's threads and waits for them all.
 #pragma once
 
 #include <string>
 #include <variant>
 
+#include "hopper/job.h"
 #include "mask.h"
 #include "overlay.h"
 #include "preprocess.h"
+#include "pyramid.h"
 
 namespace fastseg {
 
-using Job = std::variant<PreprocessJob, MaskJob, OverlayJob>;
+using Job = std::variant<PreprocessJob, MaskJob, OverlayJob, PyramidJob>;
+
+struct Queue {
+  uintptr_t stream;
+  bool dependent;  // whether a kernel may start while the previous one still runs; needs sm_90
+};
 
 void run_on_cpu(const Job& job, int threads);
-void run_on_gpu(const Job& job, int device, uintptr_t stream);
+void run_on_gpu(const Job& job, int device, const Queue& queue);
+void convolve_on_hopper(const hopper::ConvJob& job, int device, uintptr_t stream);
 
 // Why `run_on_gpu` cannot work on this device, or "" if it can.
 std::string gpu_problem(int device);

@@ -85,50 +85,121 @@ template <class Source, int Count>
 struct MaskPixel {
   MaskJob job;
 
-  FASTSEG_PIXEL void operator()(int n, int y, int index) const {
-    const int x = Source::column(job, index);
-    if (x >= job.mask.width) return;
-    const int top = job.rows.first(y), left = job.columns.first(x);
-    const int rows = Count ? Count : job.rows.count, columns = Count ? Count : job.columns.count;
+  FASTSEG_PIXEL int rows() const { return Count ? Count : job.rows.count; }
+  FASTSEG_PIXEL int columns() const { return Count ? Count : job.columns.count; }
+
+  // `add(c, sum)` adds the scores from class c on. `flags`, unless it is null, gets each class's 0 or 1.
+  template <class Add>
+  FASTSEG_PIXEL int best_class(Add add, uint8_t* flags = nullptr) const {
     float best = -INFINITY;
     int winner = 0;
     for (int c = 0; c < job.classes; c += Source::lanes) {
       float sum[Source::lanes] = {};
-      for (int r = 0; r < rows; ++r)
-        for (int s = 0; s < columns; ++s)
-          Source::add(job, n, top + r, left + s, c, job.rows.weight(y, r) * job.columns.weight(x, s), sum);
+      add(c, sum);
       FASTSEG_UNROLL
       for (int i = 0; i < Source::lanes; ++i) {
         if (c + i >= job.classes) break;
-        if (job.per_class) job.mask.at<uint8_t>(n, y, x)[c + i] = sum[i] > job.threshold;
+        if (flags) flags[c + i] = sum[i] > job.threshold;
         winner = sum[i] > best ? c + i : winner;
         best = sum[i] > best ? sum[i] : best;
       }
     }
-    if (job.per_class) return;
+    return winner;
+  }
+
+  FASTSEG_PIXEL void write(int n, int y, int x, int id) const {
     if (job.mask.type == Type::uint8) {
-      *job.mask.at<uint8_t>(n, y, x) = static_cast<uint8_t>(winner);
+      *job.mask.at<uint8_t>(n, y, x) = static_cast<uint8_t>(id);
     } else {
-      *job.mask.at<int32_t>(n, y, x) = winner;
+      *job.mask.at<int32_t>(n, y, x) = id;
     }
+  }
+
+  FASTSEG_PIXEL void operator()(int n, int y, int index) const {
+    const int x = Source::column(job, index);
+    if (x >= job.mask.width) return;
+    const int top = job.rows.first(y), left = job.columns.first(x);
+    const auto blend = [&](int c, float* sum) {
+      for (int r = 0; r < rows(); ++r)
+        for (int s = 0; s < columns(); ++s)
+          Source::add(job, n, top + r, left + s, c, job.rows.weight(y, r) * job.columns.weight(x, s), sum);
+    };
+    const int winner = best_class(blend, job.per_class ? job.mask.at<uint8_t>(n, y, x) : nullptr);
+    if (!job.per_class) write(n, y, x, winner);
   }
 };
 
+// Where all the coarse pixels that a pixel blends have one winner, it is the pixel's too, since no weight
+// is negative. The others are listed first, so that they are blended side by side in full warps.
+template <class Source, int Count>
+struct MaskTile {
+  static constexpr int kThreads = 256, kRows = 16, kColumns = 64, kMostWinners = 2 * kRows * kColumns;
+  struct Shared {
+    int winners[kMostWinners], mixed_count;
+    uint16_t mixed[kRows * kColumns];
+  };
+
+  MaskPixel<Source, Count> pixel;
+
+  FASTSEG_PIXEL int down() const { return (pixel.job.mask.height + kRows - 1) / kRows; }
+  FASTSEG_PIXEL int across() const { return (pixel.job.mask.width + kColumns - 1) / kColumns; }
+
+  // Whether the mask is enough of an enlargement to gain, and for a tile's winners to fit.
+  bool suits() const {
+    const MaskJob& job = pixel.job;
+    return !job.per_class && job.mask.height >= 2 * job.scores.height && job.mask.width >= 2 * job.scores.width &&
+           (kRows + pixel.rows()) * (kColumns + pixel.columns()) <= kMostWinners;
+  }
+
+  template <class Team>
+  FASTSEG_PIXEL void operator()(unsigned index, Shared& shared, Team team) const {
+    const MaskJob& job = pixel.job;
+    const int n = index / across() / down(), y0 = index / across() % down() * kRows, x0 = index % across() * kColumns;
+    const int top = job.rows.first(y0), left = job.columns.first(x0);
+    const int height = job.rows.first(least(y0 + kRows, job.mask.height) - 1) + pixel.rows() - top;
+    const int width = job.columns.first(least(x0 + kColumns, job.mask.width) - 1) + pixel.columns() - left;
+    team.each(height * width, [&](unsigned i) {
+      if (i == 0) shared.mixed_count = 0;
+      const int y = top + i / width, x = left + i % width;
+      shared.winners[i] = pixel.best_class([&](int c, float* sum) { Source::add(job, n, y, x, c, 1, sum); });
+    });
+    team.each(kRows * kColumns, [&](unsigned i) {
+      const int y = y0 + i / kColumns, x = x0 + i % kColumns;
+      if (!job.mask.has(y, x)) return;
+      const int* winners = shared.winners + (job.rows.first(y) - top) * width + job.columns.first(x) - left;
+      bool same = true;
+      for (int r = 0; r < pixel.rows(); ++r)
+        for (int s = 0; s < pixel.columns(); ++s) same &= winners[r * width + s] == winners[0];
+      if (same) pixel.write(n, y, x, winners[0]);
+      else shared.mixed[team.claim(shared.mixed_count)] = i;
+    });
+    team.each(shared.mixed_count,
+              [&](int i) { pixel(n, y0 + shared.mixed[i] / kColumns, x0 + shared.mixed[i] % kColumns); });
+  }
+};
+
+template <class Source, int Count, class Each>
+void dispatch_stored(const MaskJob& job, Each each) {
+  const MaskTile<Source, Count> tile{{job}};
+  tile.suits() ? each.block(tile, job.mask.batch * tile.down() * tile.across())
+               : each.pixel(tile.pixel, job.mask.batch, job.mask.height, job.mask.width);
+}
+
 template <class T, class Each>
 void dispatch_scores(const MaskJob& job, Each each) {
-  const int step = job.deconv.weights ? job.deconv.stride_x : 1;
-  const int columns = (job.mask.width + step - 1) / step * step;
-  const auto run = [&](auto pixel) { each(pixel, job.mask.batch, job.mask.height, columns); };
   if (job.deconv.weights) {
+    const int columns = (job.mask.width + job.deconv.stride_x - 1) / job.deconv.stride_x * job.deconv.stride_x;
+    const auto run = [&](auto pixel) { each.pixel(pixel, job.mask.batch, job.mask.height, columns); };
     if (job.deconv.pitch == 8) return run(MaskPixel<DeconvolvedScores<T, 8>, 0>{job});
     if (job.deconv.pitch == 16) return run(MaskPixel<DeconvolvedScores<T, 16>, 0>{job});
     if (job.deconv.pitch == 24) return run(MaskPixel<DeconvolvedScores<T, 24>, 0>{job});
     return run(MaskPixel<DeconvolvedScores<T, 32>, 0>{job});
   }
+  using Wide = StoredScores<T, 8>;
+  using Narrow = StoredScores<T, 4>;
   const bool bilinear = job.rows.count == 2 && job.columns.count == 2;
-  if (job.scores.pitch % 8 == 0)
-    return bilinear ? run(MaskPixel<StoredScores<T, 8>, 2>{job}) : run(MaskPixel<StoredScores<T, 8>, 0>{job});
-  return bilinear ? run(MaskPixel<StoredScores<T, 4>, 2>{job}) : run(MaskPixel<StoredScores<T, 4>, 0>{job});
+  if (job.scores.pitch % 8 == 0) return bilinear ? dispatch_stored<Wide, 2>(job, each) : dispatch_stored<Wide, 0>(job, each);
+  return bilinear ? dispatch_stored<Narrow, 2>(job, each) : dispatch_stored<Narrow, 0>(job, each);
 }
 
 template <class Each>

@@ -29,7 +29,7 @@ struct OverlayPixel {
 
 template <class Each>
 void dispatch(const OverlayJob& job, Each each) {
-  const auto run = [&](auto pixel) { each(pixel, job.out.batch, job.out.height, job.out.width); };
+  const auto run = [&](auto pixel) { each.pixel(pixel, job.out.batch, job.out.height, job.out.width); };
   job.mask.type == Type::uint8 ? run(OverlayPixel<uint8_t>{job}) : run(OverlayPixel<int32_t>{job});
 }
 

@@ -18,9 +18,11 @@
 // lanes also has no dependence between its turns, so the host runs it as vector instructions.
 #ifdef __CUDA_ARCH__
 #define FASTSEG_UNROLL _Pragma("unroll")
+#define FASTSEG_ROLLED _Pragma("unroll 1")
 #define FASTSEG_LANES _Pragma("unroll")
 #else
 #define FASTSEG_UNROLL
+#define FASTSEG_ROLLED
 #ifdef _OPENMP
 #define FASTSEG_LANES _Pragma("omp simd")
 #else
@@ -30,19 +32,10 @@
 
 namespace fastseg {
 
+FASTSEG_PIXEL int least(int a, int b) { return a < b ? a : b; }
+FASTSEG_PIXEL int most(int a, int b) { return a > b ? a : b; }
+
 enum class Type { uint8, uint16, int32, float16, float32 };
-
-// An NHWC tensor whose pixels lie `pitch` elements apart.
-struct Image {
-  uintptr_t data;
-  Type type;
-  int batch, height, width, channels, pitch;
-
-  template <class T>
-  FASTSEG_PIXEL T* at(int n, int y, int x) const {
-    return reinterpret_cast<T*>(data) + ((int64_t{n} * height + y) * width + x) * pitch;
-  }
-};
 
 // A resampling along one axis: output i is the weighted sum of `count` inputs from first(i) on.
 struct Taps {
@@ -88,6 +81,19 @@ struct Half {
     return bits >> 15 ? -size : size;
 #endif
   }
+};
+
+// An NHWC tensor whose pixels lie `pitch` elements apart.
+struct Image {
+  uintptr_t data;
+  Type type;
+  int batch, height, width, channels, pitch;
+
+  template <class T>
+  FASTSEG_PIXEL T* at(int n, int y, int x) const {
+    return reinterpret_cast<T*>(data) + ((int64_t{n} * height + y) * width + x) * pitch;
+  }
+  FASTSEG_PIXEL bool has(int y, int x) const { return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width); }
 };
 
 // Neighbouring channels, moved by one instruction.

@@ -1,14 +1,21 @@
-// A frame of integers to the network's input: resize, reorder, normalise and pad in one pass.
+// A frame to the network's input: resize, reorder, normalise and pad in one pass.
 #pragma once
 
 #include "pixels.h"
 
 namespace fastseg {
 
+// The layout of `ops.Pairing`: the pixel (y, x) holds the picture's (y * stride - top, x - left) in its first
+// four channels, and the one below that in its last four. A stride of 0 is the plain layout.
+struct Paired {
+  int stride, top, left;
+};
+
 struct PreprocessJob {
   Image frame, out;
-  Taps rows, columns;     // the picture covers rows.size x columns.size of `out`; the rest is zero
-  uintptr_t gain, offset; // floats, one for each channel of `out`
+  Paired paired;
+  Taps rows, columns;     // the picture has rows.size x columns.size pixels; the rest is zero
+  uintptr_t gain, offset; // floats, one for each channel of `frame`
   bool swap_red_and_blue;
   uintptr_t overflow;     // an int that is set if a value does not fit FP16, or null
 };
@@ -30,16 +37,27 @@ struct PreprocessPixel {
            reinterpret_cast<const float*>(job.offset)[channel];
   }
 
+  // Four channels, from c on, of the picture's pixel (y, x).
+  FASTSEG_PIXEL Pack<Out, 4> four(int n, int y, int x, int c) const {
+    const bool inside = unsigned(y) < unsigned(job.rows.size) && unsigned(x) < unsigned(job.columns.size);
+    Pack<Out, 4> pack;
+    for (int i = 0; i < 4; ++i) {
+      const float value = inside && c + i < job.frame.channels ? normalised(n, y, x, c + i) : 0.0f;
+      if (job.overflow && !(fabsf(value) <= kHalfMax)) *reinterpret_cast<int*>(job.overflow) = 1;
+      pack.lane[i] = Out(value);
+    }
+    return pack;
+  }
+
   FASTSEG_PIXEL void operator()(int n, int y, int x) const {
-    const bool inside = y < job.rows.size && x < job.columns.size;
     Out* out = job.out.at<Out>(n, y, x);
+    if (const auto [stride, top, left] = job.paired; stride) {
+      using Two = Pack<Pack<Out, 4>, 2>;
+      *reinterpret_cast<Two*>(out) = {{four(n, y * stride - top, x - left, 0), four(n, y * stride - top + 1, x - left, 0)}};
+      return;
+    }
     for (int c = 0; c < job.out.pitch; c += 4) {
-      Pack<Out, 4> pack;
-      for (int i = 0; i < 4; ++i) {
-        const float value = inside && c + i < job.out.channels ? normalised(n, y, x, c + i) : 0.0f;
-        if (job.overflow && !(fabsf(value) <= kHalfMax)) *reinterpret_cast<int*>(job.overflow) = 1;
-        pack.lane[i] = Out(value);
-      }
+      const Pack<Out, 4> pack = four(n, y, x, c);
       if (job.out.pitch % 4 == 0) {
         *reinterpret_cast<Pack<Out, 4>*>(out + c) = pack;
       } else {
@@ -52,7 +70,7 @@ struct PreprocessPixel {
 
 template <class In, class Out, class Each>
 void dispatch_types(const PreprocessJob& job, Each each) {
-  const auto run = [&](auto pixel) { each(pixel, job.out.batch, job.out.height, job.out.width); };
+  const auto run = [&](auto pixel) { each.pixel(pixel, job.out.batch, job.out.height, job.out.width); };
   const bool resized = job.rows.count > 1 || job.columns.count > 1;
   resized ? run(PreprocessPixel<In, Out, true>{job}) : run(PreprocessPixel<In, Out, false>{job});
 }
@@ -60,7 +78,9 @@ void dispatch_types(const PreprocessJob& job, Each each) {
 template <class Each>
 void dispatch(const PreprocessJob& job, Each each) {
   const bool bytes = job.frame.type == Type::uint8;
-  if (job.out.type == Type::float16) {
+  if (job.frame.type == Type::float32) {  // a tensor on its way into the paired layout
+    each.pixel(PreprocessPixel<float, Half, false>{job}, job.out.batch, job.out.height, job.out.width);
+  } else if (job.out.type == Type::float16) {
     bytes ? dispatch_types<uint8_t, Half>(job, each) : dispatch_types<uint16_t, Half>(job, each);
   } else {
     bytes ? dispatch_types<uint8_t, float>(job, each) : dispatch_types<uint16_t, float>(job, each);

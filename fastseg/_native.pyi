@@ -1,9 +1,23 @@
-from typing import ClassVar, overload
+from typing import ClassVar, TypeAlias, overload
 
 class Type:
     __members__: ClassVar[dict[str, Type]]
 
+class Operation:
+    __members__: ClassVar[dict[str, Operation]]
+
+class Sampling:
+    __members__: ClassVar[dict[str, Sampling]]
+
+class Step:
+    def __init__(
+        self, operation: Operation, operand: Image, one_channel: bool, sampling: Sampling, /, *place: float
+    ) -> None: ...
+
 class Image:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
     def __init__(
         self, data: int, type: Type, batch: int, height: int, width: int, channels: int, pitch: int, /
     ) -> None: ...
@@ -17,11 +31,15 @@ class Deconv:
     @overload
     def __init__(self, weights: int, bias: int, pitch: int, /, *strides_taps_and_padding: int) -> None: ...
 
+class Paired:
+    def __init__(self, *stride_top_and_left: int) -> None: ...
+
 class PreprocessJob:
     def __init__(
         self,
         frame: Image,
         out: Image,
+        paired: Paired,
         rows: Taps,
         columns: Taps,
         gain: int,
@@ -50,6 +68,99 @@ class OverlayJob:
         self, frame: Image, mask: Image, out: Image, palette: int, colours: int, opacity: int, /
     ) -> None: ...
 
-def run_on_cpu(job: PreprocessJob | MaskJob | OverlayJob, threads: int, /) -> None: ...
-def run_on_gpu(job: PreprocessJob | MaskJob | OverlayJob, device: int, stream: int, /) -> None: ...
+class Layer:
+    def __init__(
+        self,
+        from_input: bool,
+        source: Image,
+        out: Image,
+        stride_y: int,
+        stride_x: int,
+        first_tap: int,
+        taps: int,
+        maximum: bool,
+        bias: float,
+        steps: list[Step],
+        /,
+    ) -> None: ...
+
+class PyramidJob:
+    most_layers: ClassVar[int]
+    most_steps: ClassVar[int]
+    most_taps: ClassVar[int]
+    most_values: ClassVar[int]
+    def __init__(
+        self,
+        source: Image,
+        out: Image,
+        scratch: int,
+        value_count: int,
+        taps: int,
+        tap_count: int,
+        layers: list[Layer],
+        overflow: int,
+        /,
+    ) -> None: ...
+
+class Boxes:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, data: int, /, *sides_strides_box_and_steps: tuple[int, ...]) -> None: ...
+
+class Term:
+    def __init__(self, *fields: int) -> None: ...
+
+class Tile:
+    def __init__(self, *fields: int) -> None: ...
+
+class Pool:
+    def __init__(self, *fields: int) -> None: ...
+
+class Shared:
+    def __init__(self, *fields: int) -> None: ...
+
+class Finish:
+    most_steps: ClassVar[int]
+    def __init__(
+        self,
+        bias: int,
+        height: int,
+        width: int,
+        skip: bool,
+        in_registers: bool,
+        relu: bool,
+        pool: Pool,
+        out: Image,
+        row_stride: int,
+        image_stride: int,
+        cells: Image,
+        cell_scale: float,
+        overflow: int,
+        steps: list[Step],
+        /,
+    ) -> None: ...
+
+class ConvJob:
+    def __init__(
+        self,
+        terms: list[Term],
+        tile: Tile,
+        shared: Shared,
+        finish: Finish,
+        settled: bool,
+        inputs: list[Boxes],
+        weights: Boxes,
+        out: Boxes,
+        skip: Boxes,
+        thread_blocks: int,
+        /,
+    ) -> None: ...
+    def __bytes__(self) -> bytes: ...
+
+_Job: TypeAlias = PreprocessJob | MaskJob | OverlayJob | PyramidJob
+
+def run_on_cpu(job: _Job, threads: int, /) -> None: ...
+def run_on_gpu(job: _Job, device: int, stream: int, dependent: bool, /) -> None: ...
+def convolve_on_hopper(job: ConvJob, device: int, stream: int, /) -> None: ...
 def gpu_problem(device: int, /) -> str: ...

@@ -13,20 +13,30 @@ except ModuleNotFoundError as error:
         "after a plain `pip install .`, start Python in another folder."
     ) from error
 
-Job: TypeAlias = native.PreprocessJob | native.MaskJob | native.OverlayJob
+Job: TypeAlias = native.PreprocessJob | native.MaskJob | native.OverlayJob | native.PyramidJob
 
 
 def image(tensor: Tensor, channels: int) -> native.Image:
-    """A contiguous N x H x W x pitch tensor, which the caller keeps alive."""
+    """An N x H x W x pitch tensor, which the caller keeps alive."""
     batch, height, width, pitch = tensor.shape
     kind = native.Type.__members__[str(tensor.dtype).removeprefix("torch.")]
     return native.Image(tensor.data_ptr(), kind, batch, height, width, channels, pitch)
 
 
-def run(job: Job, device: torch.device) -> None:
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def run(job: Job, device: torch.device, chained: bool = False) -> None:
     """On a GPU, this only queues the job on torch's current stream."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            native.run_on_gpu(job, device.index, torch.cuda.current_stream().cuda_stream)
+            native.run_on_gpu(job, device.index, torch.cuda.current_stream().cuda_stream, chained)
     else:
         native.run_on_cpu(job, torch.get_num_threads())
+
+
+def convolve(job: native.ConvJob, device: torch.device) -> None:
+    """Queues the Hopper convolution on torch's current stream."""
+    with torch.cuda.device(device):
+        native.convolve_on_hopper(job, device.index, torch.cuda.current_stream().cuda_stream)

@@ -1,0 +1,79 @@
+// The arguments of the Hopper convolution. kernels/hopper.py and its backend work out every number here.
+#pragma once
+
+#include <array>
+
+#include "../steps.h"
+
+namespace fastseg::hopper {
+
+constexpr int kMostSteps = 6;
+using Words = Pack<uint32_t, 4>;  // 8 channels in FP16
+
+// An FP16 tensor, and the box that one TMA copy moves. The innermost axis comes first.
+struct Boxes {
+  uintptr_t data;
+  std::array<uint64_t, 4> sides;
+  std::array<uint64_t, 3> strides;  // of the outer axes, in bytes
+  std::array<uint32_t, 4> box, steps;
+};
+
+// One convolution in the sum: the layer's own, or its shortcut. A chunk is 64 input channels.
+struct Term {
+  int chunks, rows, columns;
+  int stride_y, stride_x, dilation_y, dilation_x, top, left;
+  bool halo;  // whether one patch, with its border, serves all taps
+  int patch_columns, patch_bytes;
+};
+
+// A warpgroup sums a part: `blocks` x 8 rows and 8 columns of pixels, by `channels`.
+struct Tile {
+  int groups, blocks, channels;
+  int splits;      // how many thread blocks, in one cluster, share each sum
+  bool alternate;  // the groups take tiles in turns; otherwise a tile is their parts, one below the other
+  int down, across, channel_tiles, count;
+};
+
+// A window of 1 is no pool. A part gives `rows` x `columns` output pixels.
+struct Pool {
+  int window, stride, padding, rows, columns;
+};
+
+// Byte offsets in shared memory. Each group has its own staging and sums.
+struct Shared {
+  int weights, weight_stages, patches, patch_stages, patch_slot;
+  int staging, sums, barriers, bytes;
+};
+
+struct Finish {
+  uintptr_t bias;     // floats, padded to whole tiles
+  int height, width;  // before the pool
+  bool skip;          // whether a skip arrives in the staging, to be added first
+  bool in_registers;  // whether the rest is at most a ReLU; otherwise it is `steps`, on the sums
+  bool relu;
+  Pool pool;
+  Image out;
+  int row_stride, image_stride;  // of `out`, in pixels
+  Image cells;                   // FP32 sums of 8 x 8 pixels, times `cell_scale`; or null
+  float cell_scale;
+  uintptr_t overflow;  // an int that is set if a value does not fit FP16, or null
+  Steps<kMostSteps> steps;
+};
+
+struct Problem {
+  Tile tile;
+  Shared shared;
+  Finish finish;
+  bool settled;  // whether the inputs of the terms are complete before the previous kernel is
+  int term_count;
+  Term terms[2];
+};
+
+struct ConvJob {
+  Problem problem;
+  Boxes weights, out, skip;  // those that are not used have no data
+  int thread_blocks;
+  Boxes inputs[2];
+};
+
+}  // namespace fastseg::hopper
