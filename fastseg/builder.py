@@ -1,24 +1,14 @@
 """From the shape of a call to something that runs it."""
 
 import warnings
-from dataclasses import dataclass
 
 from fastseg.errors import FallbackWarning, UnsupportedError
 from fastseg.framing import FrameRequest, Framing
 from fastseg.ir import Shape
 from fastseg.network import Network, Static
-from fastseg.plan import check_size, explain, fallbacks
+from fastseg.plan import Fallback, check_size, explain, fallbacks
 from fastseg.preprocess import Preprocess
-from fastseg.runner import Runner
-from fastseg.target import Target
-
-
-@dataclass(frozen=True)
-class Options:
-    target: Target
-    precision: str
-    backend: str
-    strict: bool
+from fastseg.runner import Options, Runner
 
 
 class Builder:
@@ -30,33 +20,38 @@ class Builder:
 
     def runner(self, request: Shape | FrameRequest) -> Runner | None:
         """None for a tensor that goes straight to the PyTorch model, whose outputs may be anything."""
-        runner, causes = self._plan(request)
-        new = [cause for cause in causes if cause not in self._reported]
-        if new and self._options.backend == "auto":
-            if self._options.strict:
-                raise UnsupportedError(f"strict=True, but PyTorch would have to run {'; '.join(new)}")
-            self._reported.update(new)
-            warnings.warn(f"fastseg leaves to PyTorch {'; '.join(new)}", FallbackWarning, stacklevel=4)
-        return runner
+        planned = self._plan(request)
+        if isinstance(planned, Fallback):
+            self._report([planned])
+            return None
+        self._report(fallbacks(planned.plan))
+        return planned
 
     def explain(self, request: Shape | FrameRequest) -> str:
-        runner, causes = self._plan(request)
-        return explain(runner.plan) if runner else f"fallback to PyTorch: {causes[0]}"
+        planned = self._plan(request)
+        return f"fallback to {planned}" if isinstance(planned, Fallback) else explain(planned.plan)
 
-    def _plan(self, request: Shape | FrameRequest) -> tuple[Runner | None, list[str]]:
-        """The runner, and what falls back to PyTorch and why."""
+    def _report(self, found: list[Fallback]) -> None:
+        new = [fallback for fallback in found if fallback.cause not in self._reported]
+        if new and self._options.backend == "auto":
+            text = "; ".join(map(str, new))
+            if self._options.strict:
+                raise UnsupportedError(f"strict=True, but fastseg would fall back to {text}")
+            self._reported.update(fallback.cause for fallback in new)
+            warnings.warn(f"fastseg falls back to {text}", FallbackWarning, stacklevel=5)
+
+    def _plan(self, request: Shape | FrameRequest) -> Runner | Fallback:
         if isinstance(request, Shape):
             static = self._traced(request)
             if isinstance(static, str):
-                return None, [f"the whole model: {static}"]
+                return Fallback("torch", "the whole model", static)
         else:
             normalise, shape = self._framing.fit(request)
             static = self._traced(shape)
             if isinstance(static, str):
                 static = self._network.untraced(shape, static)
             static = self._framing.wrap(static, normalise, request)
-        runner = Runner(static, self._options.target, self._options.precision)
-        return runner, fallbacks(runner.plan)
+        return Runner(static, self._options, self._report)
 
     def _traced(self, shape: Shape) -> Static | str:
         """The graph, or why there is none."""

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fastseg.builder import Builder, Options
+from fastseg.builder import Builder
 from fastseg.building import building
 from fastseg.cache import Cache
 from fastseg.engine import Engine
@@ -21,7 +21,7 @@ from fastseg.ir import Shape
 from fastseg.network import Network
 from fastseg.painting import DEFAULT_PALETTE, Colour
 from fastseg.preprocess import ORDERS, Preprocess
-from fastseg.runner import Runner
+from fastseg.runner import Options, Runner
 from fastseg.target import Target
 from fastseg.video.stream import Stream
 
@@ -41,6 +41,7 @@ def compile(
     preprocess: Preprocess | None = None,
     classes: Sequence[str] | None = None,
     strict: bool = False,
+    tune: bool = False,
 ) -> "CompiledModel":
     """Compiles a copy of `model`, in evaluation mode. The model itself is not changed.
 
@@ -51,7 +52,8 @@ def compile(
         backend: "torch" runs the whole model in PyTorch.
         preprocess: What the model was trained on, for `segment` and `stream`.
         classes: The class names.
-        strict: Raise UnsupportedError instead of falling back to PyTorch.
+        strict: Raise UnsupportedError instead of falling back to a slower backend.
+        tune: On a GPU, time the likeliest tiles of each new layer and keep the fastest, in a cache on disk.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
@@ -63,7 +65,10 @@ def compile(
         on_gpu = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
         device = next(on_gpu, "cuda" if torch.cuda.is_available() else "cpu")
     fast = CompiledModel(
-        model, Options(Target.of(device), precision, backend, strict), preprocess or Preprocess(), classes
+        model,
+        Options(Target.of(device), precision, backend, strict, tune),
+        preprocess or Preprocess(),
+        classes,
     )
     if example is not None:
         fast.prepare(example)
@@ -99,7 +104,7 @@ class CompiledModel:
 
         if runner is None:
             return tree_map_only(Tensor, take, self._network.eager(x))
-        outputs = zip(runner(x.detach(), take), runner.static.ranks, strict=True)
+        outputs = zip(runner(x.detach().permute(0, 2, 3, 1), take), runner.static.ranks, strict=True)
         return runner.static.nest([y if rank == 4 else y.flatten(1) for y, rank in outputs])
 
     def segment(
@@ -130,7 +135,7 @@ class CompiledModel:
             y = y[:, 0] if output == "mask" and y.shape[1] == 1 else y
             return _copy(y if frames.batched else y[0], pixels.device, dtype)
 
-        (result,) = runner(pixels.permute(0, 3, 1, 2), take)
+        (result,) = runner(pixels, take)
         return result.numpy() if frames.to_numpy else result
 
     def stream(self, source: str | os.PathLike[str]) -> Stream:

@@ -67,16 +67,40 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             return a * b
         case ops.Activation(kind), [x]:
             return x.relu() if kind == "relu" else x.sigmoid()
+        case ops.Cells(side=side), [x]:
+            sums = F.avg_pool2d(
+                _window(x, (0, 0), (side * shape.h, side * shape.w)), side, divisor_override=1
+            )
+            return sums * (shape.h * shape.w / (x.shape[2] * x.shape[3]))
+        case ops.Paste((top, left)), [x]:
+            y = background(op, op.table).repeat(shape.n, 1, 1, 1)
+            y[:, :, top : top + x.shape[2], left : left + x.shape[3]] = x
+            return y
+        case ops.Pyramid(graph), [x]:
+            return run(graph, x)[0]
+        case ops.Normalise(pairing=ops.Pairing(every, (top, left))), [frame]:
+            x = F.pad(_normalise(frame, op), (0, 0, 0, 0, 0, 4 - frame.shape[1]))
+            rows = (_window(x, (down - top, -left), (every * shape.h, shape.w)) for down in (0, 1))
+            return torch.cat([row[:, :, ::every] for row in rows], 1)
         case ops.Normalise(), [frame]:
             return _window(_normalise(frame, op), (0, 0), shape.hw)
-        case ops.Mask(_, size, threshold, upsample), [x]:
-            scores = apply(upsample or ops.Crop(), [x], shape.at(size))
-            scores = F.interpolate(scores, shape.hw, mode="bilinear", align_corners=False)
+        case ops.Mask(threshold=threshold), [x]:
+            scores = mask_scores(op, x, shape)
             return (scores.argmax(1, keepdim=True) if threshold is None else scores > threshold).to(op.dtype)
         case ops.Foreign(function, args, kwargs), _:
             named = {name: _argument(value, inputs) for name, value in kwargs}
             return function(*_argument(args, inputs), **named).reshape(shape)
     raise AssertionError(f"{type(op).__name__} on {len(inputs)} inputs has no meaning")
+
+
+def background(op: ops.Paste, table: Tensor) -> Tensor:
+    """`table` is the op's, on any device and in any precision."""
+    return table[:, :, op.rows][:, :, :, op.columns]
+
+
+def mask_scores(op: ops.Mask, x: Tensor, shape: Shape) -> Tensor:
+    scores = apply(op.upsample or ops.Crop(), [x], shape.at(op.size))
+    return F.interpolate(scores, shape.hw, mode="bilinear", align_corners=False)
 
 
 def _window(x: Tensor, origin: Pair, size: Pair, fill: float = 0.0) -> Tensor:
@@ -92,10 +116,8 @@ def padded(x: Tensor, op: ops.Conv | ops.MaxPool, out: Pair, fill: float = 0.0) 
     spare = [x.shape[2 + axis] + 2 * op.padding[axis] - op.reach(axis, out[axis]) for axis in (0, 1)]
     if all(op.padding[axis] >= 0 and 0 <= spare[axis] < op.stride[axis] for axis in (0, 1)):
         return x, op.padding
-    return _window(x, (-op.padding[0], -op.padding[1]), (op.reach(0, out[0]), op.reach(1, out[1])), fill), (
-        0,
-        0,
-    )
+    reach = op.reach(0, out[0]), op.reach(1, out[1])
+    return _window(x, (-op.padding[0], -op.padding[1]), reach, fill), (0, 0)
 
 
 def _convolve(

@@ -2,32 +2,44 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from fastseg import engine, passes
+from fastseg import engine, passes, tuning
 from fastseg.building import building
 from fastseg.ir import ops
 from fastseg.network import Static
-from fastseg.plan import Plan, plan
+from fastseg.plan import Fallback, Plan, fallbacks, plan
 from fastseg.target import Target
 
 T = TypeVar("T")
 log = logging.getLogger("fastseg")
 
 
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    precision: str
+    backend: str
+    strict: bool
+    tune: bool = False
+
+
 class Runner:
     """Plans at once, and builds each engine when it is first needed."""
 
-    def __init__(self, static: Static, target: Target, precision: str) -> None:
+    def __init__(self, static: Static, options: Options, report: Callable[[list[Fallback]], None]) -> None:
+        """`report` hears of each engine's fallbacks before it is built, and may forbid them by raising."""
         self.static = static
-        self._target = target
+        self._options, self._report = options, report
         self._graph = passes.optimise(static.graph)
-        half = precision == "fp16" or (precision == "auto" and target.card is not None and self._suits_half())
+        precision, on_gpu = options.precision, options.target.card is not None
+        half = precision == "fp16" or (precision == "auto" and on_gpu and self._suits_half())
         self._checked = half and precision == "auto"
-        self.plan = self._plan(torch.float16 if half else torch.float32)
+        self.plan = self._plan(torch.float16 if half else torch.float32, {})
         self._first: engine.Engine | None = None
         self._rerun: engine.Engine | None = None
 
@@ -40,8 +52,18 @@ class Runner:
 
     def build(self) -> engine.Engine:
         with building():
-            self._first = self._first or engine.build(self.plan, self._checked)
+            if self._first is None:
+                card = self._options.target.card
+                self._first = (
+                    tuning.tuned(self._build_timed, card)
+                    if card and self._options.tune
+                    else self._build(self.plan, {})
+                )
+                self.plan = self._first.plan
             return self._first
+
+    def _build_timed(self, timed: tuning.Timed) -> engine.Engine:
+        return self._build(self._plan(self.plan.dtype, timed), timed)
 
     def _build_rerun(self) -> engine.Engine:
         with building():
@@ -49,19 +71,33 @@ class Runner:
                 log.warning(
                     "A value did not fit FP16, so such calls run again in FP32; try precision='fp32'."
                 )
-                self._rerun = engine.build(self._plan(torch.float32), checked=False)
+                self._rerun = self._build(self._plan(torch.float32, {}), {})
             return self._rerun
 
-    def _plan(self, dtype: torch.dtype) -> Plan:
-        return plan(self._graph, self._target, dtype, self.static.weights)
+    def _build(self, plan: Plan, timed: tuning.Timed) -> engine.Engine:
+        """Each kernel that fails is struck off for this card, and the model is planned again without it."""
+        failed = plan.target.trust.failed
+        while True:
+            if failed:
+                plan = self._plan(plan.dtype, timed)
+            self._report(fallbacks(plan))
+            try:
+                return engine.build(plan, self._checked and plan.dtype == torch.float16)
+            except engine.KernelFailure as failure:
+                failed[failure.kernel] = str(failure)
+
+    def _plan(self, dtype: torch.dtype, timed: tuning.Timed) -> Plan:
+        return plan(self._graph, self._options.target, dtype, self.static.weights, timed)
 
     def _suits_half(self) -> bool:
-        """Kernels flag results, not weights. And a model that runs whole in PyTorch gains nothing."""
+        """Kernels flag results, not constants. And a model that runs whole in PyTorch gains nothing."""
         for node in self._graph.nodes:
             match node.op:
                 case ops.Foreign(whole_model=True):
                     return False
                 case ops.Conv(weight) | ops.Deconv(weight) if not self._fits_half(weight):
+                    return False
+                case ops.Paste(table=table) if not table.half().isfinite().all():
                     return False
         return True
 

@@ -1,7 +1,10 @@
 """What a plan is made for. Nothing below the engine asks a live device anything."""
 
 import importlib.util
-from dataclasses import dataclass
+import os
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import torch
 
@@ -17,6 +20,17 @@ class Card:
     shared_memory: int  # the most that one block can have, in bytes
 
 
+@dataclass
+class Trust:
+    """What this process has found out about the kernels on one card."""
+
+    passed: set[Hashable] = field(default_factory=set)  # configurations that agreed with the reference
+    failed: dict[tuple[str, type], str] = field(default_factory=dict)  # by backend and op, with the cause
+
+
+_TRUST: defaultdict[Card, Trust] = defaultdict(Trust)
+
+
 @dataclass(frozen=True)
 class Target:
     """A card with the CPU as its device runs the GPU plan in Triton's interpreter."""
@@ -25,6 +39,8 @@ class Target:
     card: Card | None = None
     triton_problem: str | None = None  # why the Triton kernels cannot run here
     cuda_problem: str | None = None  # why the CUDA C++ kernels cannot
+    hopper: bool = False  # whether the Hopper convolution runs here
+    trust: Trust = field(default_factory=Trust, compare=False, repr=False)
 
     @staticmethod
     def of(wanted: str | int | torch.device) -> "Target":
@@ -45,7 +61,10 @@ class Target:
         capability = 10 * found.major + found.minor
         shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
         card = Card(found.name, capability, found.multi_processor_count, shared_memory)
-        return Target(torch.device("cuda", index), card, _triton_problem(card), cuda_problem)
+        hopper = capability == 90 and not cuda_problem and os.environ.get("FASTSEG_HOPPER") != "0"
+        return Target(
+            torch.device("cuda", index), card, _triton_problem(card), cuda_problem, hopper, _TRUST[card]
+        )
 
     def pitch(self, channels: int) -> int:
         """How far apart the pixels of an activation lie. GPU kernels move whole vectors of 4 or 8."""

@@ -2,7 +2,19 @@
 
 from fastseg.backends.base import Backend, Buffer, Launch, Memory
 from fastseg.backends.cpu import CpuBackend
+from fastseg.backends.hopper import HopperBackend
 from fastseg.backends.native import NativeBackend
+from fastseg.backends.pyramid import PyramidBackend
 from fastseg.backends.pytorch import TorchBackend
 
-__all__ = ["Backend", "Buffer", "CpuBackend", "Launch", "Memory", "NativeBackend", "TorchBackend"]
+__all__ = [
+    "Backend",
+    "Buffer",
+    "CpuBackend",
+    "HopperBackend",
+    "Launch",
+    "Memory",
+    "NativeBackend",
+    "PyramidBackend",
+    "TorchBackend",
+]

@@ -25,8 +25,12 @@ class Buffer:
     channels: int
 
     @property
+    def nhwc(self) -> Tensor:
+        return self.data[..., : self.channels]
+
+    @property
     def nchw(self) -> Tensor:
-        return self.data.permute(0, 3, 1, 2)[:, : self.channels]
+        return self.nhwc.permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,6 @@ class CpuBackend(TorchBackend):
     name = "cpu"
     handles = (*ANCHORS, ops.MaxPool)
 
-    def refusal(self, node: Node) -> str | None:
-        if node.shortcut or (node.pool and node.pool.overlaps):
-            return "oneDNN fuses neither a shortcut nor a pool that overlaps"
-        return None
-
     def scratch_bytes(self, node: Node) -> int:
         return 4 * math.prod(node.unpooled) if node.pool and self._is_onednn(node) else 0
 

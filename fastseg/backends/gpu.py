@@ -131,17 +131,7 @@ def _step(step: Step, shape: Shape, memory: Memory) -> epilogue.Step:
     if isinstance(step.op, ops.Activation):
         return epilogue.Step(step.op.kind)
     assert step.operand
-    source = step.operand.shape
-    sampling = None
-    match step.view:
-        case ops.Resize(mode, origin=origin):
-            steps = layouts.step(step.view, 0, source.h), layouts.step(step.view, 1, source.w)
-            sampling = epilogue.Sampling(
-                mode.removesuffix("-exact"), origin, steps, layouts.centre(step.view)
-            )
-        case ops.Crop(origin):
-            sampling = epilogue.Sampling("crop", origin)
-        case None if (source.n, source.hw) != (shape.n, shape.hw):
-            sampling = epilogue.Sampling("nearest", step=(float(source.h > 1), float(source.w > 1)))
+    sampling = layouts.sampling(step, shape)
     kind = "add" if isinstance(step.op, ops.Add) else "mul"
-    return epilogue.Step(kind, memory.buffers[step.operand].data, sampling, source.c < shape.c)
+    operand, one_channel = memory.buffers[step.operand].data, step.operand.shape.c < shape.c
+    return epilogue.Step(kind, operand, sampling and epilogue.Sampling(*sampling), one_channel)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastseg.ir import ops
+from fastseg.ir import Shape, Step, ops
 
 
 def centre(op: ops.Resize) -> float:
@@ -26,6 +26,21 @@ def step(op: ops.Resize, axis: int, source: int) -> float:
     else:
         ratio = source / size
     return float(np.float32(ratio))
+
+
+def sampling(read: Step, shape: Shape) -> tuple[str, tuple[int, int], tuple[float, float], float] | None:
+    """The mode, origin, step and centre by which a step reads its operand, unless pixel for pixel."""
+    assert read.operand
+    source = read.operand.shape
+    match read.view:
+        case ops.Resize(mode, origin=origin):
+            steps = step(read.view, 0, source.h), step(read.view, 1, source.w)
+            return mode.removesuffix("-exact"), origin, steps, centre(read.view)
+        case ops.Crop(origin):
+            return "crop", origin, (1.0, 1.0), 0.0
+    if (source.n, source.hw) == (shape.n, shape.hw):
+        return None
+    return "nearest", (0, 0), (float(source.h > 1), float(source.w > 1)), 0.0
 
 
 class Taps(NamedTuple):

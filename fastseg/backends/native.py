@@ -1,6 +1,8 @@
 """Preprocessing and the mask on the CUDA C++ kernels, or on the same code compiled for the CPU."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,21 +13,40 @@ from fastseg.backends import layouts
 from fastseg.backends.base import Backend, Launch, Memory
 from fastseg.backends.layouts import Taps
 from fastseg.extension import native
-from fastseg.ir import Node, ops
+from fastseg.ir import Node, Shape, Step, describe, ops
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
     job: extension.Job
-    device: torch.device
+    backend: Backend
     tables: list[Tensor]  # the job holds only their addresses
 
     def __call__(self) -> None:
-        extension.run(self.job, self.device)
+        extension.run(self.job, self.backend.target.device, self.backend.chained)
+
+
+def native_step(step: Step, shape: Shape, image: Callable[[Node], native.Image]) -> native.Step:
+    kind = step.op.kind if isinstance(step.op, ops.Activation) else type(step.op).__name__.lower()
+    mode, origin, steps, centre = (step.operand and layouts.sampling(step, shape)) or (
+        "crop",
+        (0, 0),
+        (1, 1),
+        0,
+    )
+    return native.Step(
+        native.Operation.__members__[kind],
+        image(step.operand) if step.operand else native.Image(),
+        step.operand is not None and step.operand.shape.c < shape.c,
+        native.Sampling.__members__[mode],
+        *origin,
+        *steps,
+        centre,
+    )
 
 
 class NativeBackend(Backend):
-    handles = (ops.Normalise, ops.Mask)
+    handles: ClassVar[tuple[type, ...]] = (ops.Normalise, ops.Mask)
 
     @property
     def name(self) -> str:
@@ -33,6 +54,14 @@ class NativeBackend(Backend):
 
     def refusal(self, node: Node) -> str | None:
         return self.target.cuda_problem
+
+    def configuration(self, node: Node, launch: Launch) -> Hashable | None:
+        if self.target.card is None:
+            return None
+        x = node.inputs[0]
+        size = node.op.size if isinstance(node.op, ops.Normalise) else node.shape.hw
+        enlarges, shrinks = min(size[0] // x.shape.h, size[1] // x.shape.w) >= 2, size < x.shape.hw
+        return describe(node), getattr(x.op, "dtype", None), x.shape.c, size == x.shape.hw, enlarges, shrinks
 
     def build(self, node: Node, memory: Memory) -> Launch:
         op, (x,) = node.op, node.inputs
@@ -50,9 +79,10 @@ class NativeBackend(Backend):
         if isinstance(op, ops.Normalise):
             rows, columns = (banded(Taps.resize(x.shape.hw[i], op.size[i], op.antialias)) for i in (0, 1))
             gain, offset = (address(torch.tensor(v, dtype=torch.float32)) for v in (op.gain, op.offset))
-            overflow = 0 if memory.overflow is None else memory.overflow.data_ptr()
+            overflow = extension.address(memory.overflow)
+            paired = native.Paired(op.pairing.stride, *op.pairing.padding) if op.pairing else native.Paired()
             job: extension.Job = native.PreprocessJob(
-                source, out, rows, columns, gain, offset, op.swap_red_and_blue, overflow
+                source, out, paired, rows, columns, gain, offset, op.swap_red_and_blue, overflow
             )
         else:
             assert isinstance(op, ops.Mask)
@@ -61,7 +91,7 @@ class NativeBackend(Backend):
             job = native.MaskJob(
                 source, out, rows, columns, deconv, op.classes, op.threshold is not None, op.threshold or 0
             )
-        return _Job(job, self.target.device, tables)
+        return Job(job, self, tables)
 
     def _deconv(self, op: ops.Deconv) -> native.Deconv:
         def pack() -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastseg import reference
 from fastseg.backends.base import Backend, Launch, Memory
-from fastseg.ir import Node, ops
+from fastseg.ir import Graph, Node, ops
 
 
 class TorchBackend(Backend):
@@ -17,8 +17,7 @@ class TorchBackend(Backend):
     name = "torch"
 
     def build(self, node: Node, memory: Memory) -> Launch:
-        steps = tuple(replace(step, view=self._moved(step.view)) for step in node.epilogue)
-        moved = replace(node, op=self._moved(node.op), epilogue=steps)
+        moved = self.moved(node)
         sources = {source: memory.buffers[source].nchw for source in node.sources}
         out, overflow = memory.buffers[node], memory.overflow
         result, spare = out.nchw, out.data[..., out.channels :]
@@ -31,6 +30,11 @@ class TorchBackend(Backend):
                 overflow.bitwise_or_(~result.isfinite().all())
 
         return launch
+
+    def moved(self, node: Node) -> Node:
+        """The node with its weights on the device."""
+        steps = tuple(replace(step, view=self._moved(step.view)) for step in node.epilogue)
+        return replace(node, op=self._moved(node.op), epilogue=steps)
 
     def _moved(self, value: Any) -> Any:
         """An op, or any part of one, with its tensors on the device."""
@@ -46,6 +50,8 @@ class TorchBackend(Backend):
                     weight=self.weights.get(weight, ("torch", self.dtype), pack),
                     bias=self._moved(bias),
                 )
+            case Graph():
+                return value.map(self.moved)
             case Tensor():
                 return self.weights.get(value, "device", lambda: value.to(device))
             case torch.device():  # the model was traced on the CPU

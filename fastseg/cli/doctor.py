@@ -31,8 +31,18 @@ def main(args: Namespace) -> None:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         target = Target.of(index)
         _report(str(target), _trial(target), "a test model agrees with PyTorch")
-        _report("  Triton kernels", target.triton_problem or _why_no_compiler(), "they run the network")
-        _report("  CUDA kernels", target.cuda_problem, "they run preprocessing, the mask and the overlay")
+        failed = {backend: cause for (backend, _), cause in target.trust.failed.items()}
+        triton_problem = (
+            target.triton_problem or _why_no_compiler() or failed.get("triton", failed.get("triton-tma"))
+        )
+        _report("  Triton kernels", triton_problem, "they run the network")
+        _report(
+            "  CUDA kernels",
+            target.cuda_problem or failed.get("cuda"),
+            "they run preprocessing, the mask and the overlay",
+        )
+        if target.hopper:
+            _report("  Hopper kernel", failed.get("hopper"), "it runs FP16 convolutions")
     encoder = (
         None if "libx264" in av.codecs_available else "this PyAV has no libx264; install PyAV's own wheel"
     )

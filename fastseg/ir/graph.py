@@ -64,6 +64,11 @@ class Node:
     def shortcut(self) -> Step | None:
         return next((step for step in self.epilogue[:1] if isinstance(step.view, Conv)), None)
 
+    @property
+    def convolutions(self) -> list[Conv]:
+        """Those in the node's sum. They read its first sources."""
+        return [op for op in (self.op, self.shortcut and self.shortcut.view) if isinstance(op, Conv)]
+
     def reading(self, new: Mapping["Node", "Node"]) -> "Node":
         """This node on the replacements of its sources."""
         if all(new[source] is source for source in self.sources):
@@ -99,6 +104,11 @@ class Graph:
     def input(self) -> Node:
         return next(node for node in self.nodes if isinstance(node.op, Input))
 
+    @property
+    def readers(self) -> Counter[Node]:
+        """How often each node is read, or returned."""
+        return Counter([*(source for node in self.nodes for source in node.sources), *self.outputs])
+
     def map(self, change: Callable[[Node], Node]) -> "Graph":
         """The graph with each node changed once, after its sources."""
         new: dict[Node, Node] = {}
@@ -111,7 +121,7 @@ class Graph:
 
     def rewrite(self, *rules: Rule, keep: Callable[[Node], bool] = bool) -> "Graph":
         """Visits the nodes in order, and applies the rules to each until none gives a node to `keep`."""
-        readers = Counter([*(source for node in self.nodes for source in node.sources), *self.outputs])
+        readers = self.readers
         new: dict[Node, Node] = {}
         for old in self.nodes:
             node = old.reading(new)

@@ -6,11 +6,14 @@ padding at the top and left only, and cropping or padding an op just changes tho
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import torch
 
 from fastseg.ir.sizes import Pair
+
+if TYPE_CHECKING:
+    from fastseg.ir.graph import Graph
 
 Interpolation: TypeAlias = Literal["bilinear", "nearest", "nearest-exact"]
 
@@ -75,6 +78,13 @@ class Mean:
     """The mean of each channel over the whole image."""
 
 
+@dataclass(frozen=True)
+class Cells:
+    """The sums of 8 x 8 pixels, scaled so that their mean is the input's. The input's kernel writes them."""
+
+    side: ClassVar[int] = 8
+
+
 @dataclass(frozen=True, eq=False)
 class Gate:
     """A dense layer on the channel means: weight @ mean(x) + bias."""
@@ -99,6 +109,23 @@ class Crop:
     """The input from `origin` on. Pixels outside the input are zero, so this pads too."""
 
     origin: Pair = (0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Paste:
+    """The input at `origin`, on a background that is written once: table[:, :, rows][:, :, :, columns]."""
+
+    origin: Pair
+    table: torch.Tensor
+    rows: torch.Tensor
+    columns: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Pyramid:
+    """Small layers of one channel, from one input to one output, that run as one launch."""
+
+    graph: "Graph"
 
 
 @dataclass(frozen=True)
@@ -127,6 +154,17 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class Pairing:
+    """Two rows of a picture of up to four channels as one row of eight.
+
+    The pixel (y, x) holds the picture's (y * stride - top, x - left), then the one below that.
+    """
+
+    stride: int
+    padding: Pair
+
+
+@dataclass(frozen=True)
 class Normalise:
     """A frame, resized to `size`, times `gain` plus `offset`, and zero-padded to the node's shape."""
 
@@ -135,6 +173,7 @@ class Normalise:
     offset: tuple[float, ...]
     swap_red_and_blue: bool = False
     antialias: bool = False
+    pairing: Pairing | None = None
 
 
 @dataclass(frozen=True)
@@ -177,5 +216,5 @@ class Foreign:
 
 Op: TypeAlias = (
     Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Flatten | Identity
-    | Add | Mul | Activation | Normalise | Mask | Foreign
+    | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign
 )  # fmt: skip

@@ -47,8 +47,10 @@ def _op(op: ops.Op) -> str:
             return kind
         case ops.Identity():
             return "copy"
-        case ops.Normalise():
-            return "preprocess"
+        case ops.Normalise(pairing=pairing):
+            return "preprocess, rows in pairs" if pairing else "preprocess"
+        case ops.Pyramid(graph):
+            return f"pyramid of {len(graph.nodes) - 1} layers"
         case ops.Mask(threshold=threshold, upsample=upsample):
             return (f"{_op(upsample)}, " if upsample else "") + (
                 "argmax" if threshold is None else "threshold"

@@ -1,5 +1,6 @@
 """Checks a static graph, so that a faulty pass fails here and not as a stray write on a GPU."""
 
+import math
 from collections.abc import Iterator
 
 from fastseg.ir import ops
@@ -67,6 +68,15 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
         case ops.Resize(size=size, origin=origin), [x]:
             inside = all(0 <= o <= full - part for o, full, part in zip(origin, size, shape.hw, strict=True))
             return inside and x[:2] == shape[:2]
+        case ops.Normalise(pairing=ops.Pairing()), [x]:
+            return x.c <= 4 and shape[:2] == (x.n, 8)
+        case ops.Cells(side=side), [x]:
+            return shape == x.at((math.ceil(x.h / side), math.ceil(x.w / side)))
+        case ops.Paste(origin, _, rows, columns), [x]:
+            inside = all(0 <= o <= full - part for o, full, part in zip(origin, shape.hw, x.hw, strict=True))
+            return inside and shape == x.at((len(rows), len(columns)))
+        case ops.Pyramid(graph), [x]:
+            return (graph.input.shape, graph.outputs[0].shape) == (x, shape)
         case ops.Crop() | ops.MaxPool() | ops.Normalise(), [x]:
             return x[:2] == shape[:2]
         case ops.Mask(classes, _, threshold), [x]:

@@ -1,13 +1,15 @@
 """Every pass, in order. Dead branches need none: a graph is only what its outputs reach."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fastseg.ir import Graph, Node, verify
-from fastseg.passes import fold, fuse
+from fastseg.passes import border, fold, fuse, pyramid, stem
+from fastseg.weights import Weights
 
 
 def fold_weights(graph: Graph) -> Graph:
-    """Runs once, on symbolic sizes. No later pass computes weights, so all input sizes share them."""
+    """Runs once, on symbolic sizes, so that all input sizes share the weights that it computes."""
     return graph.rewrite(fold.fold_constant)
 
 
@@ -23,11 +25,26 @@ def optimise(graph: Graph) -> Graph:
     ]:
         graph = graph.rewrite(*rules)
         verify(graph)
+    graph = border.hoist_borders(graph)
+    verify(graph)
     return graph
 
 
-def specialise(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
-    """Runs for each plan: the rewrites that only some backends can run."""
-    graph = graph.rewrite(fuse.fuse_shortcut, keep=has_kernel)
+def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights) -> Graph:
+    """Runs for each plan on a GPU. A rewrite stands only if a kernel that gains by it takes the result."""
+
+    def has_kernel(node: Node) -> bool:
+        return backend_of(node) != "torch"
+
+    def on_hopper(node: Node) -> bool:
+        return backend_of(node) == "hopper"
+
+    graph = graph.rewrite(partial(stem.pair_rows, weights), keep=on_hopper)
+    graph = graph.rewrite(
+        fuse.fuse_shortcut, fuse.fuse_any_pool, partial(pyramid.spread_rows, weights), keep=has_kernel
+    )
+    graph = pyramid.gather(graph, has_kernel)
+    # Last, because it depends on the kernel that each convolution ends up with.
+    graph = fuse.fuse_means(graph, on_hopper)
     verify(graph)
     return graph

@@ -7,10 +7,12 @@ The three fusions are not rules of their own. Each is what `fuse_epilogue` leave
     attention-multiply   conv(x) * gate(mean(y)) + resize(y), or conv(x) * resize(map) + gate(mean(x))
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
-from fastseg.ir import ANCHORS, Node, Pool, Readers, Step, ops
+from fastseg.ir import ANCHORS, Graph, Node, Pool, Readers, Step, ops
 from fastseg.passes.fold import is_dense
 
 MAX_GATE_CHANNELS = 256  # one block of the gate kernel holds all of its outputs
@@ -66,10 +68,21 @@ def fuse_epilogue(node: Node, readers: Readers) -> Node | None:
 
 def fuse_pool(node: Node, readers: Readers) -> Node | None:
     """A max pool whose windows do not overlap runs on the convolution's tile."""
+    fused = fuse_any_pool(node, readers)
+    return (
+        fused
+        if fused and fused.pool and not fused.pool.overlaps and fused.pool.window in POOL_WINDOWS
+        else None
+    )
+
+
+def fuse_any_pool(node: Node, readers: Readers) -> Node | None:
+    """So does any square pool, such as a ResNet stem's, on a kernel whose tiles can overlap."""
     match node:
-        case Node(ops.MaxPool(window, stride, (0, 0), (1, 1)), (Node(ops.Conv(), pool=None) as conv,)):
-            if readers[conv] == 1 and window == stride and window[0] == window[1] in POOL_WINDOWS:
-                return replace(conv, shape=node.shape, pool=Pool(window[0], window[0], 0, conv.shape.hw))
+        case Node(ops.MaxPool(window, stride, padding), (Node(ops.Conv(), pool=None) as conv,)):
+            pool = Pool(window[0], stride[0], padding[0], conv.shape.hw)
+            if readers[conv] == 1 and pool.op == node.op:
+                return replace(conv, shape=node.shape, pool=pool)
     return None
 
 
@@ -81,6 +94,23 @@ def fuse_shortcut(node: Node, readers: Readers) -> Node | None:
             if plain and readers[skip] == 1 and (op.window, op.padding, op.groups) == ((1, 1), (0, 0), 1):
                 return replace(node, epilogue=(Step(ops.Add(), skip.inputs[0], op), *rest))
     return None
+
+
+def fuse_means(graph: Graph, adds_up_its_tiles: Callable[[Node], bool]) -> Graph:
+    """mean(conv(x)) = mean(cells(conv(x))), which reads a 64th of the pixels."""
+
+    @functools.cache
+    def cells(x: Node) -> Node:
+        size = math.ceil(x.shape.h / ops.Cells.side), math.ceil(x.shape.w / ops.Cells.side)
+        return Node(ops.Cells(), (x,), x.shape.at(size), x.name)
+
+    def rule(node: Node, readers: Readers) -> Node | None:
+        match node:
+            case Node(ops.Mean() | ops.Gate(), (Node(ops.Conv(), pool=None) as x,)) if adds_up_its_tiles(x):
+                return replace(node, inputs=(cells(x),))
+        return None
+
+    return graph.rewrite(rule)
 
 
 def logit(probability: float) -> float:

@@ -1,6 +1,6 @@
 """From a static graph to launches and addresses. A plan allocates no activations and runs nothing."""
 
-from fastseg.plan.explain import explain, fallbacks
-from fastseg.plan.planner import Layout, Plan, check_size, plan
+from fastseg.plan.explain import Fallback, explain, fallbacks
+from fastseg.plan.planner import Layout, Plan, Task, check_size, plan
 
-__all__ = ["Layout", "Plan", "check_size", "explain", "fallbacks", "plan"]
+__all__ = ["Fallback", "Layout", "Plan", "Task", "check_size", "explain", "fallbacks", "plan"]

@@ -1,11 +1,12 @@
 """A plan as text: each launch, what was fused into it, and each fallback with its cause."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import torch
 
 from fastseg.ir import Node, describe, ops
-from fastseg.plan.planner import Plan
+from fastseg.plan.planner import Plan, Task
 
 FUSIONS = ("conv-ReLU-pool", "skip-add-upsample", "attention-multiply")
 
@@ -25,15 +26,30 @@ def fusions(node: Node) -> list[str]:
     return [name for name, present in zip(FUSIONS, found, strict=True) if present]
 
 
-def fallbacks(plan: Plan) -> list[str]:
-    """One line for each cause."""
-    names: dict[str, list[str]] = {}
+class Fallback(NamedTuple):
+    backend: str  # the one that takes over
+    layers: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{'PyTorch' if self.backend == 'torch' else self.backend}: {self.layers}: {self.cause}"
+
+
+def fallbacks(plan: Plan) -> list[Fallback]:
+    """One for each cause."""
+    tasks: dict[str, list[Task]] = {}
     for task in plan.tasks:
         if task.fallback:
-            names.setdefault(task.fallback, []).append(task.node.name)
-    return [
-        f"{first}{f' and {len(rest)} more' if rest else ''}: {cause}"
-        for cause, (first, *rest) in names.items()
+            tasks.setdefault(task.fallback, []).append(task)
+    # A failed kernel may have cost a fusion, and so have left no task that it would have run.
+    unfused = [
+        Fallback("other kernels", layer, cause)
+        for cause, layer in plan.failures.items()
+        if cause not in tasks
+    ]
+    return unfused + [
+        Fallback(first.backend.name, first.node.name + (f" and {len(rest)} more" if rest else ""), cause)
+        for cause, (first, *rest) in tasks.items()
     ]
 
 
@@ -41,9 +57,12 @@ def explain(plan: Plan) -> str:
     rows = [("#", "layer", "output", "backend", "work", "fusion")]
     for i, task in enumerate(plan.tasks, 1):
         node = task.node
-        rows.append(
-            (str(i), node.name, str(node.shape), task.backend.name, describe(node), ", ".join(fusions(node)))
+        work = (
+            describe(node)
+            + ", cell sums" * bool(task.cells)
+            + ", inside a constant border" * (node not in plan.offsets)
         )
+        rows.append((str(i), node.name, str(node.shape), task.backend.name, work, ", ".join(fusions(node))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     counts = Counter(name for task in plan.tasks for name in fusions(task.node))
@@ -55,6 +74,6 @@ def explain(plan: Plan) -> str:
             f"{len(plan.tasks)} launches on {plan.target} in {precision}",
             f"arena: {plan.arena_bytes / 2**20:.1f} MiB",
             "fusions: " + (", ".join(f"{counts[name]} {name}" for name in FUSIONS if counts[name]) or "none"),
-            *([f"fallback to PyTorch: {line}" for line in fallbacks(plan)] or ["fallbacks: none"]),
+            *([f"fallback to {line}" for line in fallbacks(plan)] or ["fallbacks: none"]),
         ]
     )

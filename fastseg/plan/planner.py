@@ -1,15 +1,17 @@
-"""Decides which backend runs each node, and where each value lives."""
+"""Decides what is launched, and where each value lives."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from fastseg import passes
-from fastseg.backends import Backend, CpuBackend, NativeBackend, TorchBackend
+from fastseg.backends import Backend
 from fastseg.errors import InputError
 from fastseg.ir import Graph, Node, Shape, ops
 from fastseg.plan import arena
+from fastseg.plan.choice import Backends
 from fastseg.target import Target
 from fastseg.weights import Weights
 
@@ -34,9 +36,10 @@ class Layout:
 class Task:
     node: Node
     backend: Backend
-    fallback: str | None  # why it runs in PyTorch, if it does
-    offset: int  # of its result in the arena
-    scratch: slice
+    fallback: str | None  # why a slower backend runs it, if one does
+    scratch: slice  # of the arena
+    cells: Node | None  # a second value that the launch writes
+    settled: bool  # whether what it convolves is complete before the launch ahead of it is
 
 
 @dataclass(frozen=True)
@@ -46,54 +49,50 @@ class Plan:
     dtype: torch.dtype
     tasks: tuple[Task, ...]
     layouts: dict[Node, Layout]
+    offsets: dict[Node, int]  # of the values that live in the arena
     arena_bytes: int
+    failures: dict[str, str]  # why kernels that it would have used are not trusted, each with a layer
 
 
-def plan(graph: Graph, target: Target, dtype: torch.dtype, weights: Weights) -> Plan:
-    pytorch = TorchBackend(target, dtype, weights)
-    own = _own_backends(target, dtype, weights)
-    graph = passes.specialise(graph, lambda node: _choose(node, own, pytorch)[0] is not pytorch)
+def plan(
+    graph: Graph, target: Target, dtype: torch.dtype, weights: Weights, timed: Mapping[str, Sequence[int]]
+) -> Plan:
+    backends = Backends(target, dtype, weights, timed)
     graph = _with_input_as(graph, dtype)
+    if target.card:
+        graph = passes.specialise(graph, lambda node: backends.choose(node).backend.name, weights)
     layouts = {node: _layout(node, target, dtype) for node in graph.nodes}
-    nodes = [node for node in graph.nodes if node.inputs]
-    choices = [_choose(node, own, pytorch) for node in nodes]
 
-    last_read = {source: i for i, node in enumerate(nodes) for source in node.sources}
+    # Cells and pastes have no launch: the one that makes their input writes them.
+    cells = {node.inputs[0]: node for node in graph.nodes if isinstance(node.op, ops.Cells)}
+    pastes = {node.inputs[0]: node for node in graph.nodes if isinstance(node.op, ops.Paste)}
+    nodes = [node for node in graph.nodes if node.inputs and not isinstance(node.op, ops.Cells | ops.Paste)]
+    written = {node: i for i, node in enumerate(nodes)}
+    written |= {value: written[node] for node, value in (cells | pastes).items()}
+    last_read = written | {source: i for i, node in enumerate(nodes) for source in node.sources}
     last_read |= dict.fromkeys(graph.outputs, len(nodes))
-    scratch = [backend.scratch_bytes(node) for node, (backend, _) in zip(nodes, choices, strict=True)]
-    blocks = [arena.Block(layouts[node].size, i, last_read[node]) for i, node in enumerate(nodes)]
+
+    choices = [backends.choose(node) for node in nodes]
+    scratch = [choice.backend.scratch_bytes(node) for node, choice in zip(nodes, choices, strict=True)]
+    values = [node for node in nodes if node not in pastes] + list(cells.values())
+    blocks = [arena.Block(layouts[value].size, written[value], last_read[value]) for value in values]
     offsets, size = arena.place(blocks + [arena.Block(wanted, i, i) for i, wanted in enumerate(scratch)])
-    spare = offsets[len(nodes) :]
-    tasks = (
-        Task(node, *choices[i], offsets[i], slice(spare[i], spare[i] + scratch[i]))
-        for i, node in enumerate(nodes)
+
+    tasks, complete = [], -1  # the last launch that has certainly ended when the next one starts
+    for i, (node, choice, start) in enumerate(zip(nodes, choices, offsets[len(values) :], strict=True)):
+        settled = all(written.get(x, -1) <= complete for x in node.sources[: len(node.convolutions)])
+        tasks.append(Task(node, *choice, slice(start, start + scratch[i]), cells.get(node), settled))
+        complete = complete if choice.backend.runs_ahead(node) else i - 1
+    return Plan(
+        graph,
+        target,
+        dtype,
+        tuple(tasks),
+        layouts,
+        dict(zip(values, offsets, strict=False)),
+        size,
+        backends.failures,
     )
-    return Plan(graph, target, dtype, tuple(tasks), layouts, size)
-
-
-def _own_backends(target: Target, dtype: torch.dtype, weights: Weights) -> list[Backend]:
-    backends: list[Backend] = [NativeBackend(target, dtype, weights)]
-    if target.card is None:
-        backends.append(CpuBackend(target, dtype, weights))
-    elif target.triton_problem is None:
-        from fastseg.backends.gpu import TritonBackend
-        from fastseg.backends.tma import TmaBackend
-
-        backends.append(TmaBackend(target, dtype, weights))
-        backends.append(TritonBackend(target, dtype, weights))
-    return backends
-
-
-def _choose(node: Node, own: list[Backend], pytorch: Backend) -> tuple[Backend, str | None]:
-    if isinstance(node.op, ops.Foreign):
-        return pytorch, node.op.reason
-    if isinstance(node.op, ops.Flatten):
-        return pytorch, "no kernel for a flatten that no dense layer follows"
-    refusal = pytorch.target.triton_problem
-    for backend in own:
-        if isinstance(node.op, backend.handles) and not (refusal := backend.refusal(node)):
-            return backend, None
-    return pytorch, refusal
 
 
 def _with_input_as(graph: Graph, dtype: torch.dtype) -> Graph:
@@ -110,7 +109,7 @@ def _layout(node: Node, target: Target, dtype: torch.dtype) -> Layout:
     match node.op:
         case ops.Input() | ops.Mask():
             dtype = node.op.dtype
-        case ops.Constant():
+        case ops.Constant() | ops.Cells():
             dtype = torch.float32
     n, c, h, w = node.shape
     pitch = target.pitch(c) if dtype.is_floating_point else c

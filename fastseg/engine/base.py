@@ -1,0 +1,75 @@
+"""An engine that launches step by step."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fastseg.backends import Memory
+from fastseg.engine import selfcheck
+from fastseg.engine.buffers import allocate
+from fastseg.plan import Plan
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Calls take turns, because they share the arena."""
+
+    def __init__(self, plan: Plan, checked: bool) -> None:
+        """A `checked` engine notices values that do not fit FP16."""
+        self.plan = plan
+        self._device = plan.target.device
+        self._lock = threading.Lock()
+        self._overflow = self._new_flag() if checked else None
+        self._arena, self._buffers = allocate(plan)
+        self._input = self._buffers[plan.graph.input].nhwc
+        self._outputs = [self._buffers[output].nchw for output in plan.graph.outputs]
+        self.launches = []
+        memories = []
+        for task in plan.tasks:
+            cells = self._buffers[task.cells] if task.cells else None
+            memories.append(
+                Memory(self._buffers, self._arena[task.scratch], self._overflow, cells, task.settled)
+            )
+            with selfcheck.blaming(task, "be built"):
+                self.launches.append(task.backend.build(task.node, memories[-1]))
+        selfcheck.check_new_kernels(plan, self.launches, memories)
+        self._forget_trial_runs()
+
+    def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
+        """`take` of each output, or None after an overflow. `take` must copy: the memory is reused.
+
+        `x` is N x H x W x C, with any strides and on any device. Outputs are NCHW.
+        """
+        with self._lock:
+            self._input.copy_(x)
+            self.replay()
+            if self._overflow is not None and self._overflow.item():
+                self._overflow.zero_()
+                return None
+            return [take(output) for output in self._outputs]
+
+    def replay(self) -> None:
+        """Runs on whatever input is in place, and on a GPU does not wait."""
+        self._launch_all()
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of activations: the arena, the input, the constants and the backgrounds."""
+        storages = (buffer.data.untyped_storage() for buffer in self._buffers.values())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def _launch_all(self) -> None:
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            for launch in self.launches:
+                launch()
+
+    def _new_flag(self) -> Tensor:
+        return torch.zeros(1, dtype=torch.int32, device=self._device)
+
+    def _forget_trial_runs(self) -> None:
+        if self._overflow is not None:
+            self._overflow.zero_()

@@ -1,0 +1,111 @@
+"""The first time that a kernel's configuration is used on a card, it must agree with the reference."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fastseg import reference
+from fastseg.backends import Launch, Memory, TorchBackend
+from fastseg.errors import one_line
+from fastseg.ir import Node, ops
+from fastseg.plan import Plan, Task
+from fastseg.weights import Weights
+
+# Of the largest value. FP16 rounds at a twentieth of this, and a faulty kernel errs by far more.
+TOLERANCE = 1e-2
+HALF_STEP = 2**-23  # two of FP16's smallest
+
+
+class KernelFailure(Exception):
+    def __init__(self, task: Task, what: str) -> None:
+        kind = type(task.node.op)
+        super().__init__(f"the {task.backend.name} kernel for {kind.__name__.lower()} {what}")
+        self.kernel = task.backend.name, kind
+
+
+@contextlib.contextmanager
+def blaming(task: Task, action: str) -> Iterator[None]:
+    """Running out of memory is no fault of a kernel's, and PyTorch has no backend after it."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(task.backend, TorchBackend) or task.backend.target.card is None:
+            raise
+        raise KernelFailure(task, f"could not {action} on this card: {one_line(error)}") from error
+
+
+def check_new_kernels(plan: Plan, launches: Sequence[Launch], memories: Sequence[Memory]) -> None:
+    """Overwrites the input and the arena."""
+    for backend in {task.backend for task in plan.tasks}:
+        # A kernel that fails to compile here fails again at its launch, which tells whose fault it is.
+        with contextlib.suppress(Exception):
+            backend.prepare(
+                run for task, run in zip(plan.tasks, launches, strict=True) if task.backend is backend
+            )
+    for task, launch, memory in zip(plan.tasks, launches, memories, strict=True):
+        configuration = task.backend.configuration(task.node, launch)
+        key = task.backend.name, plan.dtype, configuration
+        if configuration is not None and key not in plan.target.trust.passed:
+            # Without room for the reference, the check waits for a smaller input.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                _check(task, launch, memory)
+                plan.target.trust.passed.add(key)
+
+
+def randomise(data: Tensor) -> None:
+    """N x H x W x C noise. In its upper half some channels stand out, as classes do in a region."""
+    generator = torch.Generator(data.device).manual_seed(data.numel())
+    if data.is_floating_point():
+        data.normal_(generator=generator)
+        data[:, : data.shape[1] // 2] += 4 * data.new_empty(data.shape[3]).normal_(generator=generator)
+    else:
+        data.view(torch.uint8).random_(generator=generator)
+
+
+def _check(task: Task, launch: Launch, memory: Memory) -> None:
+    node, buffers = task.node, memory.buffers
+    for source in node.sources:
+        if not isinstance(source.op, ops.Constant):
+            randomise(buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data)
+    results = [node, task.cells] if task.cells else [node]
+    for result in results:
+        buffers[result].data.fill_(torch.nan if buffers[result].data.is_floating_point() else 255)
+    with blaming(task, "run"):
+        launch()
+        buffers[node].data[0, 0, 0, 0].item()  # an error on a GPU shows only once the host waits
+
+    pytorch = TorchBackend(task.backend.target, task.backend.dtype, Weights())
+    for result in results:
+        values = {source: buffers[source].nchw.float() for source in result.sources}
+        if isinstance(result.op, ops.Mask):
+            error, largest = _mask_error(pytorch.moved(result), buffers[result].nchw, *values.values())
+        else:
+            expected = reference.evaluate(pytorch.moved(result), values)
+            if (
+                not expected.to(task.backend.dtype).isfinite().all()
+            ):  # the weights are too large for this noise
+                return
+            spare = buffers[result].data[..., result.shape.c :]
+            error = (buffers[result].nchw - expected).abs_().max() + (spare * 0).sum()  # NaN unless finite
+            largest = expected.abs_().max()
+        if not error <= TOLERANCE * largest + HALF_STEP:
+            raise KernelFailure(
+                task, f"is wrong on this card, by {error:.3g} on values of up to {largest:.3g}"
+            )
+
+
+def _mask_error(node: Node, mask: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """By how much the scores speak against the mask. Comparing two masks would trip over every near tie."""
+    assert isinstance(node.op, ops.Mask)
+    scores, threshold = reference.mask_scores(node.op, x, node.shape), node.op.threshold
+    if threshold is None:
+        ids = mask.long()
+        error = scores.amax(1, keepdim=True) - scores.gather(1, ids.clamp(0, node.op.classes - 1))
+        error[ids >= node.op.classes] = torch.inf
+    else:
+        error = torch.where(mask == (scores > threshold), 0, (scores - threshold).abs())
+    return error.max(), scores.abs_().max()
