@@ -1,3 +1,4 @@
+import gc
 import os
 
 import torch
@@ -8,7 +9,10 @@ if not torch.cuda.is_available():
 
 import pytest
 from interpreter import guard_memory
-from support import CPU, GPU, STREET
+from simulator import simulate_hopper
+from support import CPU, GPU, SIMULATED, STREET
+
+from fastseg.target import Target
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -19,6 +23,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each trace ends in a collection, which would walk over all that torch has imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """The GPU if there is one, else the GPU plan in Triton's interpreter with every access checked."""
@@ -26,6 +37,17 @@ def gpu(monkeypatch):
     if GPU.device.type == "cpu":
         guard_memory(monkeypatch)
     return GPU
+
+
+@pytest.fixture
+def hopper(gpu, monkeypatch):
+    """A Hopper card if there is one, else its plan with the CUDA kernel's source on a simulator."""
+    if gpu.device.type == "cpu":
+        simulate_hopper(monkeypatch)
+        return SIMULATED
+    if not Target.of("cuda").hopper:
+        pytest.skip("needs a Hopper card, or no card")
+    return Target.of("cuda")
 
 
 @pytest.fixture(params=["cpu", "gpu"])

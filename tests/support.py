@@ -1,6 +1,7 @@
 """Targets, small models and plain-torch oracles that the tests share."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastseg import CompiledModel, Preprocess
-from fastseg.builder import Options
+from fastseg.runner import Options
 from fastseg.target import Card, Target
 
 ROOT = Path(__file__).parent.parent
@@ -19,7 +20,9 @@ SHARED = ROOT.parent / "shared"
 
 CPU = Target(torch.device("cpu"))
 H100 = Target(torch.device("cpu"), Card("H100, interpreted", 90, 132, 232448))
-GPU = Target.of("cuda") if torch.cuda.is_available() else H100
+SIMULATED = replace(H100, hopper=True)
+# Without the Hopper kernel, which has tests of its own, so that Triton's convolutions are tested on any card.
+GPU = replace(Target.of("cuda"), hopper=False) if torch.cuda.is_available() else H100
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs third-party files in ../shared")
 

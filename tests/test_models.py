@@ -2,15 +2,19 @@
 
 import re
 
+import numpy as np
 import pytest
 import segmentation_models_pytorch as smp
 import suite
 import torch
 from miniatures import MiniFCN, MiniPAN
+from PIL import Image
 from support import (
     CPU,
     GPU,
     H100,
+    ROOT,
+    SIMULATED,
     assert_best_class,
     compiled,
     eager,
@@ -67,11 +71,12 @@ def test_real_model(name):
     main = lambda y: y["out"] if isinstance(y, dict) else y  # noqa: E731
     rounded = main(eager(model, x))
     fast = compiled(model, GPU if GPU.device.type == "cuda" else CPU)
-    on_gpu = compiled(model, H100, "auto").explain(image)
+    on_triton, on_hopper = (compiled(model, target, "auto").explain(image) for target in (H100, SIMULATED))
     exact = main(eager(model.double(), x.double()))
     assert error(main(fast(x)), exact) < max(1e-5, 4 * error(rounded, exact))
-    assert backends(on_gpu) == {"triton", "cuda"}
-    assert "fallbacks: none" in on_gpu
+    assert backends(on_triton) == {"triton-tma", "triton", "cuda"}
+    assert {"hopper"} < backends(on_hopper) <= {"hopper", "triton-tma", "triton", "cuda"}
+    assert "fallbacks: none" in on_triton and "fallbacks: none" in on_hopper
 
 
 def test_pan_resnet34_shows_the_three_fusions_in_60_launches():
@@ -83,11 +88,28 @@ def test_pan_resnet34_shows_the_three_fusions_in_60_launches():
     assert "1x21x512x512" not in explanation, "full-size logits"
 
 
+def test_pan_on_hopper_has_every_graph_level_fusion():
+    explanation = compiled(suite.build("pan-resnet18"), SIMULATED, "auto").explain(picture(512, 512))
+    assert "relu, maxpool 3x3 stride 2" in explanation
+    assert explanation.count("add skip (conv 1x1") == 3
+    assert explanation.count("cell sums") == 4
+    assert "pyramid of 8 layers" in explanation
+    assert "31 launches" in explanation
+
+
+def test_trained_pan_on_hopper(street, hopper):
+    image = np.array(Image.open(ROOT / "docs" / "street.jpg").resize((300, 130)))[:, :150]
+    scores = expected_scores(street, image, padded=(144, 160))
+    assert_best_class(compiled(street, hopper, "auto").segment(image), scores, 3e-3)
+
+
 def test_fcn8s_fuses_its_pools_skips_and_last_deconvolution():
     explanation = compiled(suite.FCN8s(width=4, dense=8), H100, "auto").explain(picture(500, 500))
     assert explanation.count("conv 3x3, relu, maxpool 2x2") == 5
     assert explanation.count("deconv 4x4 stride 2, add skip") == 2
     assert "deconv 16x16 stride 8, argmax" in explanation
+    assert explanation.count("inside a constant border") == 4
+    assert "698x698" not in explanation
     assert "22 launches" in explanation
 
 
@@ -110,12 +132,13 @@ def test_a_value_past_32_bit_offsets_is_refused():
 
 @needs_gpu
 @pytest.mark.parametrize("case", suite.SUITE, ids=str)
-def test_suite_at_full_size(case):
+@pytest.mark.parametrize("kernels", ["gpu", "hopper"])
+def test_suite_at_full_size(case, kernels, request):
     model, image = suite.build(case.model).cuda(), picture(case.height, case.width)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected = eager(model, normalised(image).cuda())
     expected = (expected["out"] if isinstance(expected, dict) else expected)[0].cpu()
-    fast = compiled(model, GPU, "auto")
+    fast = compiled(model, request.getfixturevalue(kernels), "auto")
     scores = torch.from_numpy(fast.segment(image, output="scores"))
     assert (scores - expected).norm() < 0.05 * expected.norm()
     first = fast.segment(image)

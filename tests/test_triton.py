@@ -22,7 +22,7 @@ DTYPES = {"fp32": torch.float32, "auto": torch.float16}
 
 
 @pytest.fixture
-def hopper(gpu):
+def sm_90(gpu):
     if gpu.card.capability != 90:
         pytest.skip("needs sm_90")
     return gpu
@@ -33,7 +33,7 @@ def checked(model, shape, target, precision="auto"):
     x = torch.randn(shape)
     engine = compiled(model, target, precision).engine(x)
     engine._arena.fill_(255)
-    (y,) = engine.run(x, torch.clone)
+    (y,) = engine.run(x.permute(0, 2, 3, 1), torch.clone)
     assert error(y, eager(model, x)) < TOLERANCE[precision]
     return list(zip(engine.plan.tasks, engine.launches, strict=True))
 
@@ -94,7 +94,7 @@ def test_one_layer_serves_with_and_without_a_shortcut(gpu):
     ],
 )
 def test_pool_writes_a_rectangle_and_nothing_else(kernel, channels, left, precision, request):
-    gpu = request.getfixturevalue("hopper" if kernel is conv_tma else "gpu")
+    gpu = request.getfixturevalue("sm_90" if kernel is conv_tma else "gpu")
     layer, x, dtype = nn.Conv2d(64, channels, 3), torch.randn(2, 64, 7, 9), DTYPES[precision]
     expected = F.max_pool2d(eager(layer, x), 2, ceil_mode=True).permute(0, 2, 3, 1)
     layer.requires_grad_(False).to(gpu.device)
@@ -128,11 +128,11 @@ def test_gate_takes_fp32_cells(side, channels, outputs, split, gpu):
     assert error(out[:, 0, 0, : expected.shape[1]], expected) < TOLERANCE["auto"]
 
 
-def test_only_gates_run_ahead_in_a_chain(hopper, monkeypatch):
+def test_only_gates_run_ahead_in_a_chain(sm_90, monkeypatch):
     build = TritonBackend.build
     monkeypatch.setattr(TritonBackend, "build", lambda self, *args: build(replace(self, chained=True), *args))
     model = Net(lambda net, x: F.max_pool2d(net.conv(x), 3, 2).mean((2, 3), True), conv=nn.Conv2d(3, 5, 3))
-    for task, launch in checked(model, (1, 3, 7, 8), hopper):
+    for task, launch in checked(model, (1, 3, 7, 8), sm_90):
         assert launch.constants["launch_pdl"]
         assert replace(task.backend, chained=True).runs_ahead(task.node) == (task.node.op == ops.Mean())
         assert not replace(task.backend, chained=False).runs_ahead(task.node)
@@ -191,20 +191,20 @@ DESCRIBED = {
 
 
 @pytest.mark.parametrize("case", DESCRIBED)
-def test_descriptors_agree_with_eager(case, hopper):
+def test_descriptors_agree_with_eager(case, sm_90):
     make, shape = DESCRIBED[case]
-    assert checked(make(), shape, hopper)[-1][0].backend.name == "triton-tma"
+    assert checked(make(), shape, sm_90)[-1][0].backend.name == "triton-tma"
 
 
 @pytest.mark.parametrize(("shift", "overflows"), [(0, True), (1, False)])
-def test_descriptors_flag_only_overflows_that_are_stored(shift, overflows, hopper):
+def test_descriptors_flag_only_overflows_that_are_stored(shift, overflows, sm_90):
     """The large value lands in the last column, or just past it."""
     layer, x = nn.Conv2d(64, 64, (1, 2)).requires_grad_(False), torch.zeros(1, 64, 3, 4)
     layer.weight.zero_()[:, 0, 0, 0] = 100
     x[0, 0, 1, 2 + shift] = 1000
-    engine = compiled(layer, hopper, "auto").engine(x)
+    engine = compiled(layer, sm_90, "auto").engine(x)
     assert engine.plan.tasks[-1].backend.name == "triton-tma"
-    assert (engine.run(x, torch.clone) is None) == overflows
+    assert (engine.run(x.permute(0, 2, 3, 1), torch.clone) is None) == overflows
 
 
 @pytest.mark.parametrize(
@@ -250,9 +250,9 @@ def test_descriptors_refuse_means_and_epilogues_that_would_spill(forward):
         (64, 64, 72, TmaBackend, 3),
     ],
 )
-def test_a_timed_tile_replaces_the_chosen_one(inputs, middle, outputs, kind, choices, hopper, monkeypatch):
+def test_a_timed_tile_replaces_the_chosen_one(inputs, middle, outputs, kind, choices, sm_90, monkeypatch):
     model, shape = block(inputs, middle, outputs, pool=2), (1, inputs, 9, 3)
-    task, launch = checked(model, shape, hopper)[-1]
+    task, launch = checked(model, shape, sm_90)[-1]
     tiles, code = task.backend.tiles(task.node), {(launch.configuration, launch.grid)}
     assert type(task.backend) is kind
     for tile in tiles[1:]:
@@ -260,6 +260,6 @@ def test_a_timed_tile_replaces_the_chosen_one(inputs, middle, outputs, kind, cho
         monkeypatch.setattr(
             kind, "tile", lambda self, node, timed=timed: Backend.tile(replace(self, timed=timed), node)
         )
-        launch = checked(model, shape, hopper)[-1][1]
+        launch = checked(model, shape, sm_90)[-1][1]
         code.add((launch.configuration, launch.grid))
     assert len(code) == len(tiles) == choices

@@ -1,0 +1,53 @@
+// Runs the Hopper convolution's own source on simulated instructions.
+#include "ptx.h"
+// The kernel is written on top of ptx.h.
+#include "hopper/conv.h"
+
+using namespace fastseg;
+
+namespace {
+
+// Memory that the previous kernel is still writing holds NaN until that kernel ends.
+struct Unfinished {
+  std::vector<std::pair<uint8_t*, simulator::Bytes>> spans;
+
+  void hide(uintptr_t data, size_t size) {
+    uint8_t* first = reinterpret_cast<uint8_t*>(data);
+    spans.push_back({first, {first, first + size}});
+    std::fill_n(first, size, 0xff);
+  }
+  void hide(const hopper::Boxes& b) {
+    size_t size = 2 * b.sides[0];
+    for (int i = 0; i < 3; ++i) size += (b.sides[i + 1] - 1) * b.strides[i];
+    if (b.data) hide(b.data, size);
+  }
+  void hide(const Image& in) {
+    if (in.data) hide(in.data, size_t(in.batch) * in.height * in.width * in.pitch * (in.type == Type::float16 ? 2 : 4));
+  }
+  void finish() {
+    for (; !spans.empty(); spans.pop_back()) std::copy(spans.back().second.begin(), spans.back().second.end(), spans.back().first);
+  }
+};
+
+}  // namespace
+
+// Returns what went wrong, or "".
+extern "C" const char* simulate(const char* bytes, unsigned seed) {
+  hopper::ConvJob job;
+  std::memcpy(&job, bytes, sizeof job);
+  const hopper::Finish& finish = job.problem.finish;
+  Unfinished unfinished;
+  if (!job.problem.settled) unfinished.hide(job.inputs[0]), unfinished.hide(job.inputs[1]);
+  for (int i = 0; i < finish.steps.count; ++i) unfinished.hide(finish.steps.at[i].operand);
+  // What is written too early is lost.
+  unfinished.hide(job.skip), unfinished.hide(job.out), unfinished.hide(finish.cells);
+  simulator::end_previous_kernel = [&] { unfinished.finish(); };
+  simulator::dice.seed(seed), simulator::fault.clear();
+  try {
+    hopper::launch_conv(job, 0);
+  } catch (const std::exception& error) {
+    simulator::fault = error.what();
+  }
+  unfinished.finish();
+  return simulator::fault.c_str();
+}
