@@ -1,12 +1,15 @@
 """The command's arguments."""
 
 import argparse
+import math
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
 from fastseg import __version__
+from fastseg.bench import PEERS
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,6 +38,42 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
+def count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time above 0")
+    return float(text)
+
+
+def peers(text: str) -> list[str]:
+    chosen = [] if text == "none" else list(dict.fromkeys(names(text)))
+    if unknown := [name for name in chosen if name not in PEERS]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(PEERS)}")
+    return chosen
+
+
+def add_timing(command: argparse.ArgumentParser, default_peers: Sequence[str]) -> None:
+    add = command.add_argument
+    add(
+        "--peers",
+        type=peers,
+        default=default_peers,
+        metavar="NAME,NAME",
+        help=f"some of {', '.join(PEERS)}; or none (default: {','.join(default_peers)})",
+    )
+    add("--seconds", type=seconds, default=2.0, help="how long to time each contender (default: 2)")
+    add(
+        "--max-autotune",
+        action="store_true",
+        help="also try torch.compile's slowest build, and keep the faster",
+    )
+
+
 def parser() -> Parser:
     model = Parser(add_help=False)
     add = model.add_argument_group("model").add_argument
@@ -59,7 +98,7 @@ def parser() -> Parser:
     add("--backend", choices=["auto", "torch"], default="auto", help="torch runs the whole model in PyTorch")
     add("--strict", action="store_true", help="fail instead of falling back to PyTorch")
     add = model.add_argument_group("preprocessing, over the model's fastseg.json").add_argument
-    add("--size", type=size, metavar="HxW", help="the size at which the network runs (default: the video's)")
+    add("--size", type=size, metavar="HxW", help="the network's size (default: the video's, or 512x512)")
     add("--mean", type=numbers, metavar="R,G,B", help="default: ImageNet's")
     add("--std", type=numbers, metavar="R,G,B", help="default: ImageNet's")
     add("--scale", type=number, help="what pixels are multiplied by first (default: 1/255)")
@@ -77,5 +116,13 @@ def parser() -> Parser:
     commands.add_parser(
         "explain", parents=[model], help="list the launches from frame to mask, at --size or 512x512"
     )
+    bench = commands.add_parser("bench", parents=[model], help="time frame to mask, beside other engines")
+    add_timing(bench, PEERS)
+    add = bench.add_argument
+    add("--batch", type=count, default=1, help="frames in a call (default: 1)")
+    add("--image", type=Path, help="the picture to segment, resized to --size (default: a synthetic one)")
+    add("--profile", action="store_true", help="add each launch's time, share and distance from its floor")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--plot", type=Path, metavar="FILE", help="draw the latencies: .png, .svg or .pdf")
     commands.add_parser("doctor", help="say which devices and backends work, and how to get the others")
     return top

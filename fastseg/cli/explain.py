@@ -4,9 +4,7 @@ from argparse import Namespace
 
 from PIL import Image
 
-from fastseg.cli.model import compiled_model
-
-DEFAULT_SIZE = (512, 512)
+from fastseg.cli.model import DEFAULT_SIZE, compiled_model
 
 
 def main(args: Namespace) -> None:

@@ -3,13 +3,21 @@
 from argparse import Namespace
 from dataclasses import replace
 
+from torch import nn
+
 from fastseg.compiler import CompiledModel, compile
+from fastseg.models.card import ModelCard
 from fastseg.models.loading import load_model
+
+DEFAULT_SIZE = (512, 512)  # of the frame, for a command that reads no video
 
 
 def compiled_model(args: Namespace, need_trained: bool = True) -> CompiledModel:
+    return compile_as_asked(*load_model(args.model, args.weights, need_trained), args)
+
+
+def compile_as_asked(model: nn.Module, card: ModelCard, args: Namespace) -> CompiledModel:
     """The flags beat the model's fastseg.json, which beats the defaults."""
-    model, card = load_model(args.model, args.weights, need_trained)
     flags = {name: getattr(args, name) for name in ("size", "mean", "std", "scale", "order")}
     fast = compile(
         model,

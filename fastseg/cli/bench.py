@@ -1,0 +1,85 @@
+"""`fastseg bench`."""
+
+import atexit
+import contextlib
+import ctypes
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from fastseg.bench import chart, pictures, report, untrained
+from fastseg.bench.comparison import Record, compare
+from fastseg.bench.profile import profile
+from fastseg.bench.work import Work
+from fastseg.cli.model import DEFAULT_SIZE, compile_as_asked
+from fastseg.errors import FastsegError
+from fastseg.ir import Shape
+from fastseg.models.loading import BUILT_IN, load_model
+from fastseg.probe import opening, snapshot
+
+
+def main(args: Namespace) -> None:
+    with _printing_to_stderr():
+        if args.plot:
+            chart.check(args.plot)
+        result = _measure(args)
+    print(json.dumps(result, indent=2) if args.json else report.text(result))
+    atexit.register(_divert_stdout)  # some libraries print as the process ends
+    if args.plot:
+        with _printing_to_stderr():
+            chart.draw([result], args.plot)
+    if not (own := result["contenders"][0])["agrees"]:
+        raise FastsegError(
+            f"fastseg's mask is wrong: only {own['agreement']:.2%} is the same as eager FP32's"
+        )
+
+
+def _measure(args: Namespace) -> Record:
+    torch.manual_seed(0)
+    model, card = load_model(args.model, args.weights, need_trained=False)
+    compile = partial(compile_as_asked, model, card, args)
+    unbuilt = compile()
+    preprocess = unbuilt.preprocess
+    channels = 1 if opening(snapshot(model, "cpu")).grey else preprocess.channels or 3
+    frames = pictures.frames(Shape(args.batch, channels, *(preprocess.size or DEFAULT_SIZE)), args.image)
+    work = Work(model, preprocess, frames.to(unbuilt.device))
+    if is_untrained := args.model in BUILT_IN and args.weights is None:
+        untrained.centre(untrained.enliven(model).to(work.device), work.to_input(work.frames[:1]))
+        model.cpu()
+    result, engine = compare(work, compile, args.peers, args.seconds, args.max_autotune, _progress)
+    result = {
+        "model": args.model,
+        "untrained": is_untrained,
+        "image": args.image and str(args.image),
+        **result,
+    }
+    return result | {"profile": profile(engine)} if args.profile else result
+
+
+def _progress(step: str) -> None:
+    if sys.stderr.isatty():
+        print(f"{step}...", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Whatever prints: Python, C or a child process."""
+    original = os.dup(1)
+    _divert_stdout()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _divert_stdout(original)
+        os.close(original)
+
+
+def _divert_stdout(descriptor: int = 2) -> None:
+    sys.stdout.flush()
+    ctypes.CDLL(None).fflush(None)
+    os.dup2(descriptor, 1)
