@@ -1,8 +1,6 @@
-"""Seconds to PAN ResNet-34's first mask, after imports, and then to the first mask of other sizes.
+"""Seconds to PAN ResNet-34's first mask, after imports, and then to that of other sizes, as JSON."""
 
-For cold caches on a GPU: TRITON_CACHE_DIR=$(mktemp -d) python bench/startup.py
-"""
-
+import json
 import time
 
 import numpy as np
@@ -12,17 +10,14 @@ from fastseg import compile
 
 
 def main() -> None:
-    model = suite.build("pan-resnet34")
+    model, seconds = suite.build("pan-resnet34"), {}
     start = time.perf_counter()
     fast = compile(model)
-    for size in [(512, 512), (360, 480), (130, 130), (720, 1280)]:
-        frame = np.zeros((*size, 3), np.uint8)
-        fast.prepare(frame)
-        built = time.perf_counter()
-        fast.segment(frame)
-        done = time.perf_counter()
-        print(f"{size} on {fast.target}: built in {built - start:.3f} s, first mask at {done - start:.3f} s")
+    for height, width in [(512, 512), (360, 480), (130, 130), (720, 1280)]:
+        fast.segment(np.zeros((height, width, 3), np.uint8))
+        seconds[f"{height}x{width}"] = time.perf_counter() - start
         start = time.perf_counter()
+    print(json.dumps(seconds))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.segmentation import fcn_resnet50
 
+from fastseg.bench import untrained
+from fastseg.bench.untrained import enliven
+
 CLASSES = 21
 
 
@@ -64,26 +67,10 @@ class StreetLabels(nn.Module):
         return torch.sigmoid(self.fc2(F.relu(self.fc1(x.flatten(1)))))
 
 
-@torch.no_grad()
-def enliven(model: nn.Module, side: int = 128) -> nn.Module:
-    """Keeps activations near unit size. torch's own initialisation lets them fade, which hides errors."""
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight)
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1.0
-    if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
-        model.train()(torch.randn(4, 3, side, side))
-    return model.eval()
-
-
-@torch.no_grad()
 def centre(model: nn.Module, x: Tensor) -> None:
-    """Shifts the class biases so that the mask of `x` has many classes. Random weights favour one."""
+    """Random weights favour one class, except in the models that do not end in a convolution."""
     if not isinstance(model, FCN8s | StreetLabels):
-        head = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)][-1]
-        scores = model(x)
-        head.bias -= (scores["out"] if isinstance(scores, dict) else scores).mean((0, 2, 3))
+        untrained.centre(model, x)
 
 
 def build(name: str) -> nn.Module:
@@ -101,9 +88,10 @@ class Case(NamedTuple):
     model: str
     height: int
     width: int
+    batch: int = 1
 
     def __str__(self) -> str:
-        return f"{self.model}-{self.height}x{self.width}"
+        return f"{self.model}-{self.height}x{self.width}" + f"-batch{self.batch}" * (self.batch > 1)
 
 
 SUITE = [
@@ -115,4 +103,14 @@ SUITE = [
     Case("fcn-resnet50", 1024, 2048),
     Case("fcn8s-vgg16", 500, 500),
     Case("street-labels", 576, 768),
+]
+# Sizes that are no multiples of a tile, and portrait ones. The street-label classifier takes one size only.
+OTHER_SIZES = [
+    Case("pan-resnet18", 368, 496),
+    Case("pan-resnet34", 720, 400),
+    Case("pan-resnet50", 481, 641),
+    Case("pan-resnet34", 1080, 1920),
+    Case("fcn-resnet50", 375, 500),
+    Case("fcn-resnet50", 1280, 720),
+    Case("fcn8s-vgg16", 500, 375),
 ]

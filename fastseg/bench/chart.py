@@ -51,16 +51,19 @@ def draw(results: Sequence[Record], path: Path) -> None:
 
 def _panel(axes: Any, result: Record) -> None:
     contenders = result["contenders"]
+    limit = 1.2 * max(row["median_ms"] for row in contenders)  # one stall must not flatten the bars
     for place, row in enumerate(contenders):
         own = row["name"] == "fastseg"
         axes.barh(place, row["median_ms"], 0.7, color=WRONG if not row["agrees"] else OWN if own else PEER)
         tail = [row["median_ms"], row["p90_ms"], row["p99_ms"]]
-        axes.plot(tail, [place] * 3, color=INK, linewidth=0.8, marker="|", markevery=[1, 2])
+        axes.hlines(place, tail[0], end := min(tail[2], limit), INK, linewidth=0.8)
+        for time in tail[1:]:
+            axes.plot(min(time, limit), place, "|" if time <= limit else ">", color=INK, markersize=4)
         label = f"{number(row['median_ms'])} ms" + ("" if own else f", {row['ratio']:.2f}x")
         label += "" if row["agrees"] else ", wrong mask"
-        axes.annotate(label, (row["p99_ms"], place), (6, 0), textcoords="offset points", va="center")
+        axes.annotate(label, (end, place), (6, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(contenders)), [row["name"] for row in contenders])
-    axes.set(xlim=(0, 1.35 * max(row["p99_ms"] for row in contenders)), ylim=(len(contenders) - 0.5, -0.5))
+    axes.set(xlim=(0, 1.3 * limit), ylim=(len(contenders) - 0.5, -0.5))
     axes.set_title(subject(result), loc="left", size=10)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="y", length=0)

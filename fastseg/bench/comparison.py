@@ -109,7 +109,8 @@ def _expected(work: Work, dtype: torch.dtype) -> Expected:
 
 def _peer(name: str, work: Work, dtype: torch.dtype, max_autotune: bool) -> list[Contender]:
     """One for each of its setups that works. Raises UnsupportedError if none does."""
-    found, failures = [], []
+    found: list[Contender] = []
+    failures = []
 
     def build(setup: peers.Setup) -> Callable[[], Tensor]:
         return setup.build(work.module(dtype), work.frames)

@@ -20,11 +20,13 @@ OPSET = 18  # the oldest that torch writes itself; ONNX Runtime's CUDA kernels l
 def onnx_file(module: nn.Module, x: Tensor) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "model.onnx"))
-        with quietly():
-            torch.onnx.export(
-                module, (x,), path, input_names=["x"], output_names=["y"], opset_version=OPSET, verbose=False
-            )
+        _export(module, x, path)
+        export_nothing()  # the exporter keeps its last graph, whose weights would count as the peer's memory
         yield path
+
+
+def export_nothing() -> None:
+    _export(nn.ReLU(), torch.zeros(1), None)
 
 
 def onnx_runtime_on_cpu(module: nn.Module, x: Tensor) -> Callable[[], Tensor]:
@@ -83,6 +85,13 @@ def tensorrt_plan(trt: Any, logger: Any, module: nn.Module, x: Tensor) -> Any:
         if not parser.parse_from_file(path):
             raise UnsupportedError(f"TensorRT cannot parse the model: {parser.get_error(0).desc()}")
         return _must(builder.build_serialized_network(network, config), "build the model")
+
+
+def _export(module: nn.Module, x: Tensor, path: str | None) -> None:
+    with quietly():
+        torch.onnx.export(
+            module, (x,), path, input_names=["x"], output_names=["y"], opset_version=OPSET, verbose=False
+        )
 
 
 def _session(module: nn.Module, x: Tensor, provider: str, settings: dict[str, Any]) -> Any:

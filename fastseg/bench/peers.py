@@ -32,6 +32,8 @@ class Setup:
             modules = [importlib.import_module(name) for name in self.needs]
         except ModuleNotFoundError as error:
             raise UnsupportedError(f"{error.name} is not installed") from error
+        if "onnx" in self.needs:
+            exported.export_nothing()  # the first export loads much more
         return str(getattr(modules[0] if modules else torch, "__version__", torch.__version__))
 
 

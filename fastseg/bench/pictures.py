@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from fastseg.images import as_frames
@@ -13,14 +14,14 @@ from fastseg.plan import check_size
 REGIONS = 24
 
 
-def frames(shape: Shape, image: Path | None = None) -> Tensor:
+def frames(shape: Shape, image: Path | Image.Image | None = None) -> Tensor:
     """N x H x W x C in uint8: copies of the image, or of a synthetic picture, at this size."""
     check_size("the frame", shape)
     pixels = _synthetic(shape) if image is None else _resized(image, shape)
     return (255 * pixels).round().byte().permute(0, 2, 3, 1).expand(shape.n, -1, -1, -1).contiguous()
 
 
-def _resized(image: Path, shape: Shape) -> Tensor:
+def _resized(image: Path | Image.Image, shape: Shape) -> Tensor:
     pixels = as_frames(image, grey=shape.c == 1).pixels.permute(0, 3, 1, 2)
     return F.interpolate(
         pixels.float() / torch.iinfo(pixels.dtype).max, shape.hw, mode="bilinear", antialias=True

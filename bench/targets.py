@@ -1,0 +1,157 @@
+"""The benchmark's figures beside their targets, which are for an H100."""
+
+import operator
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import suite
+
+from fastseg.bench import report
+from fastseg.bench.report import Record, number
+
+BASELINE = "torch.compile"
+BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+# Times as fast as the baseline.
+MEAN, EACH_PAN, EACH_CASE = ("at least", 2.0), ("at least", 2.0), ("at least", 1.3)
+GROUPS = {"suite": suite.SUITE, "sizes": suite.OTHER_SIZES}
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    unit: str
+    target: tuple[str, float] | None = None
+
+
+def figures(results: Record) -> list[Record]:
+    """`met` is None where there is no target, and on a CPU."""
+    found = []
+    for part, cases in results["parts"].items():
+        measured = _measured(cases)
+        each = [
+            (case, figure) for case, record in measured.items() for figure in _of_case(part, case, record)
+        ]
+        for case, figure in [*((None, mean) for mean in _means(part, measured)), *each]:
+            judged = figure.target and results["machine"]["gpu"]
+            met = BOUNDS[figure.target[0]](figure.value, figure.target[1]) if judged else None
+            found.append({"part": part, "case": case, **figure._asdict(), "met": met})
+    return found
+
+
+def comparisons(results: Record, part: str) -> list[Record]:
+    return [record for record in _measured(results["parts"].get(part, {})).values() if "contenders" in record]
+
+
+def problems(results: Record) -> list[str]:
+    """Why a figure is missing."""
+    return [
+        f"{part}, {case}: {line}"
+        for part, cases in results["parts"].items()
+        for case, record in cases.items()
+        for line in (
+            report.notes(record)
+            if "contenders" in record
+            else [f"{outcome}: {record[outcome]}" for outcome in ("skipped", "failed") if outcome in record]
+        )
+    ]
+
+
+def markdown(results: Record) -> str:
+    machine = results["machine"]
+    rows = [
+        [
+            figure["part"],
+            figure["case"] or "all",
+            figure["name"],
+            (str if isinstance(figure["value"], int) else number)(figure["value"]) + figure["unit"],
+            "{} {:g}".format(*figure["target"]) + figure["unit"] if figure["target"] else "",
+            {True: "yes", False: "**no**", None: ""}[figure["met"]],
+        ]
+        for figure in figures(results)
+    ]
+    blocks = [
+        "{device}, Python {python}, torch {torch}, fastseg {fastseg}.".format(**machine)
+        + ("" if machine["gpu"] else " The targets are for an H100, so none is judged here."),
+        _table(["Part", "Case", "Figure", "Measured", "Target", "Met"], rows),
+        *_latencies([result for part in results["parts"] for result in comparisons(results, part)]),
+        "\n".join(f"- {line}" for line in problems(results)),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _measured(cases: Mapping[str, Record]) -> dict[str, Record]:
+    return {case: record for case, record in cases.items() if not record.keys() & {"skipped", "failed"}}
+
+
+def _peers(result: Record) -> dict[str, Record]:
+    """A time counts only beside a right mask, on both sides."""
+    own, *peers = result["contenders"]
+    return {peer["name"]: peer for peer in peers if own["agrees"] and peer["agrees"]}
+
+
+def _means(part: str, measured: Mapping[str, Record]) -> Iterator[Figure]:
+    peers = [_peers(result) for result in measured.values()] if part in GROUPS else []
+    for name in dict.fromkeys(name for found in peers for name in found):
+        ratios, wanted = [found[name]["ratio"] for found in peers if name in found], len(GROUPS[part])
+        yield Figure(
+            f"Speed over {name}, geometric mean of {len(ratios)} of {wanted} cases",
+            statistics.geometric_mean(ratios),
+            "x",
+            MEAN if name == BASELINE and len(ratios) == wanted else None,
+        )
+
+
+def _of_case(part: str, case: str, record: Record) -> Iterator[Figure]:
+    match part:
+        case "suite" | "sizes" | "large":
+            peers = _peers(record)
+            if BASELINE in peers:
+                target = EACH_PAN if part in GROUPS and case.startswith("pan") else EACH_CASE
+                yield Figure(f"Speed over {BASELINE}", peers[BASELINE]["ratio"], "x", target)
+            if part == "suite" and (peak := peers.get("eager", {}).get("call_bytes")):
+                share = record["activation_bytes"] / peak
+                yield Figure("Activation memory over eager's peak", share, "x", ("at most", 0.5))
+        case "logits":
+            yield Figure(
+                f"`fast(x)`: speed over {BASELINE}", record[BASELINE] / record["fastseg"], "x", EACH_CASE
+            )
+        case "overheads":
+            call, check = record["auto"] - record["replay"], record["auto"] / record["fp16"] - 1
+            yield Figure("`segment` minus a bare replay", 1e3 * call, " us", ("at most", 15))
+            yield Figure("The overflow check: `auto` over `fp16`", 100 * check, "%", ("under", 2))
+        case "host":
+            copies = record["numpy"] - record["device"]
+            yield Figure("NumPy to NumPy minus the same on the GPU", copies, " ms", ("at most", 0.6))
+        case "repeats":
+            yield Figure(
+                f"Masks that differ in {record['replays']:,} replays", record["different"], "", ("at most", 0)
+            )
+        case "interfaces" | "stream":
+            for interface, times in record.items():
+                yield from (Figure(f"{interface}: {name}", time, " ms") for name, time in times.items())
+        case "startup":
+            for cache, sizes in record["first_masks"].items():
+                first, *further = sizes.values()
+                yield Figure(f"`compile` to the first mask, {cache} caches", first, " s")
+                yield Figure(f"The slowest first mask of a further size, {cache} caches", max(further), " s")
+            yield Figure("`fastseg --help`", record["help"], " s")
+
+
+def _latencies(results: Sequence[Record]) -> list[str]:
+    rows = [{row["name"]: row for row in result["contenders"]} for result in results]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+
+    def cell(row: Record | None) -> str:
+        return "" if row is None else number(row["median_ms"]) + " (wrong mask)" * (not row["agrees"])
+
+    cells = [
+        [report.subject(result), str(result["classes_in_mask"]), *(cell(row.get(name)) for name in names)]
+        for result, row in zip(results, rows, strict=True)
+    ]
+    table = _table(["Case", "Classes in the mask", *names], cells)
+    return ["Frame to mask, median milliseconds:", table] if results else []
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
