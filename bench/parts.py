@@ -118,7 +118,7 @@ def startup(case: Case, args: Namespace) -> Record:
         runs = {cache: json.loads(script()) for cache in (("cold", "warm") if ON_GPU else ("warm",))}
     start = time.perf_counter()
     _python("-m", "fastseg", "--help")
-    return {"help": time.perf_counter() - start, "first_masks": runs}
+    return {"help": time.perf_counter() - start, "sizes": runs}
 
 
 def rehearse(case: Case) -> None:

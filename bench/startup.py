@@ -1,4 +1,4 @@
-"""Seconds to PAN ResNet-34's first mask, after imports, and then to that of other sizes, as JSON."""
+"""Seconds to build PAN ResNet-34 and to get its first mask, after imports, for size after size, as JSON."""
 
 import json
 import time
@@ -14,8 +14,11 @@ def main() -> None:
     start = time.perf_counter()
     fast = compile(model)
     for height, width in [(512, 512), (360, 480), (130, 130), (720, 1280)]:
-        fast.segment(np.zeros((height, width, 3), np.uint8))
-        seconds[f"{height}x{width}"] = time.perf_counter() - start
+        frame = np.zeros((height, width, 3), np.uint8)
+        fast.prepare(frame)
+        built = time.perf_counter()
+        fast.segment(frame)
+        seconds[f"{height}x{width}"] = {"build": built - start, "first_mask": time.perf_counter() - start}
         start = time.perf_counter()
     print(json.dumps(seconds))
 

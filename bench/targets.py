@@ -131,10 +131,11 @@ def _of_case(part: str, case: str, record: Record) -> Iterator[Figure]:
             for interface, times in record.items():
                 yield from (Figure(f"{interface}: {name}", time, " ms") for name, time in times.items())
         case "startup":
-            for cache, sizes in record["first_masks"].items():
+            for cache, sizes in record["sizes"].items():
                 first, *further = sizes.values()
-                yield Figure(f"`compile` to the first mask, {cache} caches", first, " s")
-                yield Figure(f"The slowest first mask of a further size, {cache} caches", max(further), " s")
+                yield Figure(f"`compile` to the first mask, {cache} caches", first["first_mask"], " s")
+                slowest = max(size["build"] for size in further)
+                yield Figure(f"The slowest build for a further size, {cache} caches", slowest, " s")
             yield Figure("`fastseg --help`", record["help"], " s")
 
 

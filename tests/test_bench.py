@@ -7,6 +7,7 @@ import sys
 import types
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -377,6 +378,33 @@ def test_a_call_that_waits_is_never_captured(cuda):
     with pytest.raises(RuntimeError):
         graphs.graphed(call)
     assert cuda[-1] == "default"
+
+
+def test_onnx_runtime_writes_to_its_bound_buffer(cuda, monkeypatch):
+    needs("onnx", "onnxruntime", "onnxscript")
+    session = exported._session
+    monkeypatch.setattr(exported, "_session", lambda m, x, *_: session(m, x, "CPUExecutionProvider", {}))
+    work = Work(tiny_fcn(), Preprocess(), pictures.frames(Shape(1, 3, 24, 32)))
+    call = exported.onnx_runtime_on_gpu(work.module(torch.float32), work.frames, nhwc=True, graph=True)
+    assert call().any()
+    assert work.expected().check(call(), torch.float32)[0] > 0.998
+
+
+def test_tensorrt_is_bound_and_captured_or_says_what_failed(cuda, monkeypatch):
+    trt, x = mock.MagicMock(), torch.ones(3)
+    monkeypatch.setitem(sys.modules, "tensorrt", trt)
+    monkeypatch.setattr(exported, "_export", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=cuda[-1]))
+    y = exported.tensorrt(nn.ReLU(), x)()
+    context = trt.Runtime().deserialize_cuda_engine().create_execution_context()
+    assert context.set_tensor_address.mock_calls == [
+        mock.call("x", x.data_ptr()),
+        mock.call("y", y.data_ptr()),
+    ]
+    context.execute_async_v3.assert_called_with("capture")
+    context.execute_async_v3.return_value = False
+    with pytest.raises(fastseg.UnsupportedError, match="could not run"):
+        exported.tensorrt(nn.ReLU(), x)
 
 
 def result(ratio, agrees=True):

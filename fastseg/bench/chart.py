@@ -40,7 +40,7 @@ def draw(results: Sequence[Record], path: Path) -> None:
         precisions = " and ".join(sorted({result["precision"] for result in results}))
         figure.suptitle(f"Frame to mask in {precisions} on {results[0]['machine']['device']}", weight="bold")
         figure.supxlabel(
-            "Milliseconds; shorter is better. Bars are medians, and lines mark p90 and p99.", size=9
+            "Median milliseconds. Ticks mark p90 and p99, and an arrow one off the scale.", size=9
         )
         for place, result in enumerate(results, 1):
             _panel(figure.add_subplot(rows, columns, place), result)
@@ -63,7 +63,7 @@ def _panel(axes: Any, result: Record) -> None:
         label += "" if row["agrees"] else ", wrong mask"
         axes.annotate(label, (end, place), (6, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(contenders)), [row["name"] for row in contenders])
-    axes.set(xlim=(0, 1.3 * limit), ylim=(len(contenders) - 0.5, -0.5))
+    axes.set(xlim=(0, 1.4 * limit), ylim=(len(contenders) - 0.5, -0.5))
     axes.set_title(subject(result), loc="left", size=10)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="y", length=0)

@@ -1,6 +1,7 @@
 """The peers that read ONNX: ONNX Runtime and TensorRT."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -47,7 +48,7 @@ def onnx_runtime_on_gpu(module: nn.Module, x: Tensor, nhwc: bool, graph: bool) -
     binding = session.io_binding()
     for bind, name, tensor in [(binding.bind_input, "x", x), (binding.bind_output, "y", y)]:
         element = torch.empty(0, dtype=tensor.dtype).numpy().dtype.type
-        bind(name, "cuda", x.device.index, element, tuple(tensor.shape), tensor.data_ptr())
+        bind(name, x.device.type, x.device.index or 0, element, tuple(tensor.shape), tensor.data_ptr())
     torch.cuda.synchronize()  # the session has a stream of its own, for which each run waits
 
     def run() -> Tensor:
@@ -60,31 +61,35 @@ def onnx_runtime_on_gpu(module: nn.Module, x: Tensor, nhwc: bool, graph: bool) -
 def tensorrt(module: nn.Module, x: Tensor) -> Callable[[], Tensor]:
     import tensorrt as trt
 
-    logger = trt.Logger(trt.Logger.ERROR)
-    runtime = trt.Runtime(logger)
-    plan = tensorrt_plan(trt, logger, module, x)
+    runtime, plan = trt.Runtime(_logger(trt)), tensorrt_plan(trt, module, x)
     engine = _must(runtime.deserialize_cuda_engine(plan), "load its engine")
     context, y = _must(engine.create_execution_context(), "make a context"), _output(module, x)
     for name, tensor in [("x", x), ("y", y)]:
         _must(context.set_tensor_address(name, tensor.data_ptr()), "take a buffer")
 
-    def run(owners: object = (x, engine, runtime, logger)) -> Tensor:
+    def run(owners: object = (x, engine, runtime)) -> Tensor:
         _must(context.execute_async_v3(torch.cuda.current_stream().cuda_stream), "run")
         return y
 
     return graphed(run)
 
 
-def tensorrt_plan(trt: Any, logger: Any, module: nn.Module, x: Tensor) -> Any:
+def tensorrt_plan(trt: Any, module: nn.Module, x: Tensor) -> Any:
     """Strongly typed, so the precision is the module's."""
-    builder = trt.Builder(logger)
+    builder = trt.Builder(_logger(trt))
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+    parser, config = trt.OnnxParser(network, _logger(trt)), builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     with onnx_file(module, x) as path:
         if not parser.parse_from_file(path):
             raise UnsupportedError(f"TensorRT cannot parse the model: {parser.get_error(0).desc()}")
         return _must(builder.build_serialized_network(network, config), "build the model")
+
+
+@functools.cache
+def _logger(trt: Any) -> Any:
+    """TensorRT keeps the first one for the whole process."""
+    return trt.Logger(trt.Logger.ERROR)
 
 
 def _export(module: nn.Module, x: Tensor, path: str | None) -> None:

@@ -74,8 +74,8 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     else:  # as a convolution, because torch's matrix product reaches half the rate of some processors
         x, weight = torch.randn(1, 130, 130, 256).permute(0, 3, 1, 2), torch.randn(256, 256, 3, 3)
         product, flops = partial(torch.conv2d, x, weight), 2 * 128 * 128 * weight.numel()
-    source = torch.ones(COPY_BYTES // 4, device=device)
-    copy = partial(source.clone().copy_, source)
+    source = torch.rand(COPY_BYTES // 4, device=device)
+    copy = partial(torch.neg, source, out=torch.empty_like(source))  # a kernel, as the launches are
     return flops / _seconds(product, device), 2 * COPY_BYTES / _seconds(copy, device)
 
 

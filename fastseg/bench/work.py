@@ -78,8 +78,7 @@ class Cast(nn.Module):
         return self.model(self._cast(x))
 
     def _cast(self, x: Tensor) -> Tensor:
-        x = x.to(self.dtype)
-        return x.contiguous(memory_format=self.layout) if x.ndim == 4 else x
+        return x.to(self.dtype, memory_format=self.layout if x.ndim == 4 else torch.preserve_format)
 
 
 @dataclass(frozen=True)
