@@ -40,7 +40,7 @@ REPLAYS = 10_000
 def frame_to_mask(case: Case, args: Namespace) -> Record:
     work = _work(case)
     result, _ = compare(work, partial(_compile, work, args), args.peers, args.seconds, args.max_autotune)
-    return {"model": case.model, **result}
+    return {"model": case.model, "tuned": args.tune, **result}
 
 
 def logits(case: Case, args: Namespace) -> Record:
@@ -172,7 +172,7 @@ def _work(case: Case) -> Work:
 
 
 def _compile(work: Work, args: Namespace, precision: str = "auto") -> fastseg.CompiledModel:
-    return fastseg.compile(work.model, device=DEVICE, precision=precision, strict=True)
+    return fastseg.compile(work.model, device=DEVICE, precision=precision, strict=True, tune=args.tune)
 
 
 def _eager_on_host(work: Work) -> Callable[[np.ndarray], np.ndarray]:

@@ -20,7 +20,7 @@ from suite import Case
 
 from fastseg.bench import chart, files
 from fastseg.bench.comparison import Record, machine
-from fastseg.cli.arguments import Parser, add_timing, count
+from fastseg.cli.arguments import TUNE, Parser, add_timing, count
 from fastseg.errors import FastsegError, InputError, one_line
 from fastseg.target import Target
 
@@ -31,6 +31,7 @@ def parser() -> Parser:
     add("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=f"of {', '.join(PARTS)}")
     add("--cases", nargs="+", default=["*"], metavar="PATTERN", help="such as 'pan-*-512x512'")
     add_timing(command, ["eager", "torch.compile"] + ["onnxruntime"] * (not ON_GPU))
+    add("--tune", action="store_true", help=TUNE)
     add(
         "--jobs",
         type=count,

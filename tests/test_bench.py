@@ -19,7 +19,7 @@ import targets
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from support import CPU, Net, tiny_fcn
+from support import CPU, Net, needs_gpu, tiny_fcn
 from torch import nn
 
 import fastseg
@@ -319,6 +319,21 @@ def test_profile(monkeypatch, capsys):
     row = next(line for line in capsys.readouterr().out.splitlines() if "conv 3x3" in line)
     # 2 x 27 x 8 operations for each of 24 x 32 pixels, before the pool
     assert row.split()[4:9] == ["1000", "25.0%", "332", "3.0x", "arithmetic"]
+
+
+@needs_gpu
+def test_on_a_gpu(command):
+    result, rows = command("--device", "cuda", "--peers", "eager", "--profile", "--tune")
+    assert (result["precision"], result["absent"], rows["eager"]["agrees"]) == ("FP16", {}, True)
+    assert rows["eager"]["peak_bytes"] >= rows["eager"]["call_bytes"] > 0
+    assert sum(launch["share"] for launch in result["profile"]["launches"]) == pytest.approx(1)
+
+
+def test_tune_reaches_compile(monkeypatch, command):
+    spy = mock.Mock(wraps=fastseg.compile)
+    monkeypatch.setattr("fastseg.cli.model.compile", spy)
+    command("--peers", "none", "--tune")
+    assert spy.call_args.kwargs["tune"]
 
 
 def test_demands():

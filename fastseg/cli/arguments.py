@@ -11,6 +11,8 @@ from typing import NoReturn
 from fastseg import __version__
 from fastseg.bench import PEERS
 
+TUNE = "time the likeliest tiles on this GPU, and keep the fastest"
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -96,7 +98,8 @@ def parser() -> Parser:
         help="auto: checked FP16 on a GPU, else FP32",
     )
     add("--backend", choices=["auto", "torch"], default="auto", help="torch runs the whole model in PyTorch")
-    add("--strict", action="store_true", help="fail instead of falling back to PyTorch")
+    add("--strict", action="store_true", help="fail instead of falling back to a slower backend")
+    add("--tune", action="store_true", help=TUNE)
     add = model.add_argument_group("preprocessing, over the model's fastseg.json").add_argument
     add("--size", type=size, metavar="HxW", help="the network's size (default: the video's, or 512x512)")
     add("--mean", type=numbers, metavar="R,G,B", help="default: ImageNet's")

@@ -55,6 +55,7 @@ def _measure(args: Namespace) -> Record:
     result = {
         "model": args.model,
         "untrained": is_untrained,
+        "tuned": args.tune,
         "image": args.image and str(args.image),
         **result,
     }

@@ -29,6 +29,7 @@ def compile_as_asked(model: nn.Module, card: ModelCard, args: Namespace) -> Comp
         ),
         classes=args.classes or card.classes,
         strict=args.strict,
+        tune=args.tune,
     )
     fast.palette = card.palette
     return fast
