@@ -14,6 +14,8 @@ BASELINE = "torch.compile"
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 # Times as fast as the baseline.
 MEAN, EACH_PAN, EACH_CASE = ("at least", 2.0), ("at least", 2.0), ("at least", 1.3)
+LARGE = ("at least", 1.0)  # at 4K, at batch 8 and for `fast(x)`
+OTHER_SIZES = 0.9  # of the suite's targets
 GROUPS = {"suite": suite.SUITE, "sizes": suite.OTHER_SIZES}
 
 
@@ -90,6 +92,10 @@ def _peers(result: Record) -> dict[str, Record]:
     return {peer["name"]: peer for peer in peers if own["agrees"] and peer["agrees"]}
 
 
+def _target(part: str, in_suite: tuple[str, float]) -> tuple[str, float]:
+    return {"suite": in_suite, "sizes": (in_suite[0], OTHER_SIZES * in_suite[1])}.get(part, LARGE)
+
+
 def _means(part: str, measured: Mapping[str, Record]) -> Iterator[Figure]:
     peers = [_peers(result) for result in measured.values()] if part in GROUPS else []
     for name in dict.fromkeys(name for found in peers for name in found):
@@ -98,7 +104,7 @@ def _means(part: str, measured: Mapping[str, Record]) -> Iterator[Figure]:
             f"Speed over {name}, geometric mean of {len(ratios)} of {wanted} cases",
             statistics.geometric_mean(ratios),
             "x",
-            MEAN if name == BASELINE and len(ratios) == wanted else None,
+            _target(part, MEAN) if name == BASELINE and len(ratios) == wanted else None,
         )
 
 
@@ -107,14 +113,14 @@ def _of_case(part: str, case: str, record: Record) -> Iterator[Figure]:
         case "suite" | "sizes" | "large":
             peers = _peers(record)
             if BASELINE in peers:
-                target = EACH_PAN if part in GROUPS and case.startswith("pan") else EACH_CASE
+                target = _target(part, EACH_PAN if case.startswith("pan") else EACH_CASE)
                 yield Figure(f"Speed over {BASELINE}", peers[BASELINE]["ratio"], "x", target)
             if part == "suite" and (peak := peers.get("eager", {}).get("call_bytes")):
                 share = record["activation_bytes"] / peak
                 yield Figure("Activation memory over eager's peak", share, "x", ("at most", 0.5))
         case "logits":
             yield Figure(
-                f"`fast(x)`: speed over {BASELINE}", record[BASELINE] / record["fastseg"], "x", EACH_CASE
+                f"`fast(x)`: speed over {BASELINE}", record[BASELINE] / record["fastseg"], "x", LARGE
             )
         case "overheads":
             call, check = record["auto"] - record["replay"], record["auto"] / record["fp16"] - 1

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Net, assert_best_class, compiled, eager, error, normalised, picture
+from support import CPU, Net, assert_best_class, compiled, eager, error, normalised, picture
 from torch import nn
 
 from fastseg import passes, reference
@@ -138,3 +138,29 @@ def test_mask_of_regions_with_thin_classes_between_them(size, options, classes, 
     model = Net(forward, coarse=coarse, mean=nn.Conv2d(3, classes, 1))
     scores = F.interpolate(eager(model, normalised(image)), size, mode="bilinear")[0]
     assert_best_class(compiled(model, target).segment(image), scores, 1e-5)
+
+
+def residuals(function):
+    return Net(function, **{name: nn.Conv2d(72, 72, 3, padding=1) for name in "abcde"})
+
+
+def block(first, second, x):
+    return (second(first(x).relu()) + x).relu()
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu", "hopper"])
+@pytest.mark.parametrize(
+    ("function", "overwritten"),
+    [
+        (lambda n, x: block(n.d, n.e, block(n.b, n.c, n.a(x))), 2),
+        (lambda n, x: n.b(y := n.a(x)) + y, 0),
+        (lambda n, x: n.d(block(n.b, n.c, y := n.a(x))) * y, 0),
+    ],
+    ids=["two blocks", "the skip is convolved too", "the skip is read later"],
+)
+def test_a_result_overwrites_only_a_skip_that_nothing_else_needs(function, overwritten, kernels, request):
+    model, x = residuals(function), torch.randn(1, 72, 9, 10)
+    fast = compiled(model, CPU if kernels == "cpu" else request.getfixturevalue(kernels), "auto")
+    assert error(fast(x), eager(model, x)) < 3e-3
+    offsets = fast.engine(x).plan.offsets
+    assert sum(offsets[node] == offsets.get(node.skip) for node in offsets) == overwritten

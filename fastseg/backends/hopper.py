@@ -91,7 +91,7 @@ class HopperBackend(Backend):
             or pool.stride < pool.window == 2
         ):
             return "the pool does not suit tiles of 8 columns"
-        if len(_epilogue(node)[1]) > native.Finish.most_steps:
+        if len(_steps(node)) > native.Finish.most_steps:
             return "the epilogue is too long"
         return None
 
@@ -128,8 +128,7 @@ class HopperBackend(Backend):
                 _boxes(term.lines(memory.buffers[term.source].data), patch.rows, patch.columns, shape.stride)
             )
 
-        skip, _ = _epilogue(node)
-        rows = 8 * tile.blocks
+        skip, rows = node.skip, 8 * tile.blocks
         job = native.ConvJob(
             described,
             native.Tile(
@@ -159,7 +158,6 @@ class HopperBackend(Backend):
         ]
 
     def _layer(self, node: Node) -> hopper.Layer:
-        skip, rest = _epilogue(node)
         pool = _pool(node)
         return hopper.Layer(
             node.shape.n,
@@ -167,8 +165,8 @@ class HopperBackend(Backend):
             self.target.pitch(node.shape.c),
             tuple(term.shape for term in self._terms(node)),
             (pool.window, pool.stride),
-            skip is not None,
-            rest not in ([], [Step(ops.Activation("relu"))]),
+            node.skip is not None,
+            _steps(node) not in ([], [Step(ops.Activation("relu"))]),
         )
 
 
@@ -176,14 +174,9 @@ def _pool(node: Node) -> Pool:
     return node.pool or Pool(1, 1, 0, node.shape.hw)
 
 
-def _epilogue(node: Node) -> tuple[Node | None, list[Step]]:
-    """The skip that TMA can bring, if the epilogue begins by adding one, and the other steps."""
-    steps = [step for step in node.epilogue if step is not node.shortcut]
-    match steps:
-        case [Step(ops.Add(), Node(op, shape=shape) as skip, None), *rest] if shape == node.unpooled:
-            if not isinstance(op, ops.Constant):  # those are FP32
-                return skip, rest
-    return None, steps
+def _steps(node: Node) -> list[Step]:
+    """Those after the shortcut, which is part of the sum, and the skip, which TMA brings."""
+    return list(node.epilogue[bool(node.shortcut) + bool(node.skip) :])
 
 
 def _finish(
@@ -192,12 +185,12 @@ def _finish(
     def image(buffer: Buffer) -> native.Image:
         return extension.image(buffer.data, buffer.channels)
 
-    (skip, steps), pool, shape, out = _epilogue(node), _pool(node), node.unpooled, memory.buffers[node]
+    steps, pool, shape, out = _steps(node), _pool(node), node.unpooled, memory.buffers[node]
     cells, pitch = memory.cells, out.data.shape[3]
     return native.Finish(
         bias.data_ptr(),
         *shape.hw,
-        skip is not None,
+        node.skip is not None,
         in_registers,
         bool(steps),
         native.Pool(pool.window, pool.stride, pool.padding, *part),

@@ -20,7 +20,7 @@ REPLAYS = 7
 
 
 def profile(engine: Engine) -> dict[str, Any]:
-    """The engine must have run. Launches are timed in order, so that each reads the values of a real call."""
+    """The engine must have run. Launches are timed in order, so that each reads what a real call gives it."""
     plan, device = engine.plan, engine.plan.target.device
     with measuring(device):
         rate, bandwidth = ceilings(device, plan.dtype)
@@ -28,6 +28,7 @@ def profile(engine: Engine) -> dict[str, Any]:
             _seconds(launch, device, not isinstance(task.node.op, ops.Foreign) or task.node.op.capturable)
             for task, launch in zip(plan.tasks, engine.launches, strict=True)
         ]
+    engine.forget_trial_runs()  # a launch that adds to its skip in place grows as it repeats
     launches = []
     for task, seconds in zip(plan.tasks, times, strict=True):
         flops, moved = demands(task.node, plan)

@@ -37,7 +37,7 @@ class Engine:
             with selfcheck.blaming(task, "be built"):
                 self.launches.append(task.backend.build(task.node, memories[-1]))
         selfcheck.check_new_kernels(plan, self.launches, memories)
-        self._forget_trial_runs()
+        self.forget_trial_runs()
 
     def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
         """`take` of each output, or None after an overflow. `take` must copy: the memory is reused.
@@ -70,6 +70,6 @@ class Engine:
     def _new_flag(self) -> Tensor:
         return torch.zeros(1, dtype=torch.int32, device=self._device)
 
-    def _forget_trial_runs(self) -> None:
+    def forget_trial_runs(self) -> None:
         if self._overflow is not None:
             self._overflow.zero_()

@@ -29,7 +29,7 @@ class CudaEngine(Engine):
         if all(task.node.op.capturable for task in plan.tasks if isinstance(task.node.op, ops.Foreign)):
             self._capture()
         self._stream.synchronize()
-        self._forget_trial_runs()
+        self.forget_trial_runs()
 
     def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
         """What precedes the replay adds to the latency; what follows it runs while the GPU works."""

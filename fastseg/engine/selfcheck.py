@@ -68,19 +68,22 @@ def randomise(data: Tensor) -> None:
 
 def _check(task: Task, launch: Launch, memory: Memory) -> None:
     node, buffers = task.node, memory.buffers
-    for source in node.sources:
-        if not isinstance(source.op, ops.Constant):
-            randomise(buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data)
     results = [node, task.cells] if task.cells else [node]
     for result in results:
         buffers[result].data.fill_(torch.nan if buffers[result].data.is_floating_point() else 255)
+    for source in node.sources:
+        if not isinstance(source.op, ops.Constant):
+            randomise(buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data)
+    # Copies, because a result may overwrite its skip.
+    values = {source: buffers[source].nchw.to(torch.float32, copy=True) for source in node.sources}
     with blaming(task, "run"):
         launch()
         buffers[node].data[0, 0, 0, 0].item()  # an error on a GPU shows only once the host waits
 
     pytorch = TorchBackend(task.backend.target, task.backend.dtype, Weights())
     for result in results:
-        values = {source: buffers[source].nchw.float() for source in result.sources}
+        if result is task.cells:
+            values = {node: buffers[node].nchw.float()}
         if isinstance(result.op, ops.Mask):
             error, largest = _mask_error(pytorch.moved(result), buffers[result].nchw, *values.values())
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from fastseg.ir.ops import Activation, Add, Conv, Crop, Input, MaxPool, Mul, Op, Resize
+from fastseg.ir.ops import Activation, Add, Constant, Conv, Crop, Input, MaxPool, Mul, Op, Resize
 from fastseg.ir.sizes import Binding, Pair, Shape
 
 
@@ -63,6 +63,14 @@ class Node:
     @property
     def shortcut(self) -> Step | None:
         return next((step for step in self.epilogue[:1] if isinstance(step.view, Conv)), None)
+
+    @property
+    def skip(self) -> "Node | None":
+        """The value of the same shape that the epilogue begins by adding, after any shortcut."""
+        match [step for step in self.epilogue if step is not self.shortcut]:
+            case [Step(Add(), Node(op, shape=shape) as operand, None), *_] if shape == self.unpooled:
+                return None if isinstance(op, Constant) else operand
+        return None
 
     @property
     def convolutions(self) -> list[Conv]:

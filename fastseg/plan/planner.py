@@ -75,24 +75,36 @@ def plan(
     choices = [backends.choose(node) for node in nodes]
     scratch = [choice.backend.scratch_bytes(node) for node, choice in zip(nodes, choices, strict=True)]
     values = [node for node in nodes if node not in pastes] + list(cells.values())
-    blocks = [arena.Block(layouts[value].size, written[value], last_read[value]) for value in values]
-    offsets, size = arena.place(blocks + [arena.Block(wanted, i, i) for i, wanted in enumerate(scratch)])
+    homes = _homes(values, written, last_read)
+    last_use = {home: last_read[value] for value, home in homes.items()}
+    blocks = [arena.Block(layouts[home].size, written[home], last) for home, last in last_use.items()]
+    starts, size = arena.place(blocks + [arena.Block(wanted, i, i) for i, wanted in enumerate(scratch)])
+    places = dict(zip(last_use, starts, strict=False))
 
     tasks, complete = [], -1  # the last launch that has certainly ended when the next one starts
-    for i, (node, choice, start) in enumerate(zip(nodes, choices, offsets[len(values) :], strict=True)):
+    for i, (node, choice, start) in enumerate(zip(nodes, choices, starts[len(blocks) :], strict=True)):
         settled = all(written.get(x, -1) <= complete for x in node.sources[: len(node.convolutions)])
         tasks.append(Task(node, *choice, slice(start, start + scratch[i]), cells.get(node), settled))
         complete = complete if choice.backend.runs_ahead(node) else i - 1
-    return Plan(
-        graph,
-        target,
-        dtype,
-        tuple(tasks),
-        layouts,
-        dict(zip(values, offsets, strict=False)),
-        size,
-        backends.failures,
-    )
+    offsets = {value: places[home] for value, home in homes.items()}
+    return Plan(graph, target, dtype, tuple(tasks), layouts, offsets, size, backends.failures)
+
+
+def _homes(
+    values: list[Node], written: Mapping[Node, int], last_read: Mapping[Node, int]
+) -> dict[Node, Node]:
+    """Whose memory each value takes. A convolution that is the last to read its skip writes over it."""
+    homes: dict[Node, Node] = {}
+    for node in values:
+        skip = node.skip if node.convolutions and not node.pool else None
+        spent = (
+            skip is not None
+            and skip in homes
+            and last_read[skip] == written[node]
+            and node.sources.count(skip) == 1
+        )
+        homes[node] = homes[skip] if skip and spent else node
+    return homes
 
 
 def _with_input_as(graph: Graph, dtype: torch.dtype) -> Graph:
