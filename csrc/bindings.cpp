@@ -24,9 +24,13 @@ void bind_pixel_jobs(py::module_& m) {
   py::class_<Deconv>(m, "Deconv")
       .def(py::init<>())
       .def(py::init<uintptr_t, uintptr_t, int, int, int, int, int, int, int>());
+  py::class_<Yuv>(m, "Yuv")
+      .def(py::init<>())
+      .def(py::init<int, int, int, int, int, int, bool, bool, bool, bool, int, int, int, int, int, int, int, int>());
+  py::class_<RgbJob>(m, "RgbJob").def(py::init<Image, Image, Yuv>());
   py::class_<Paired>(m, "Paired").def(py::init<>()).def(py::init<int, int, int>());
   py::class_<PreprocessJob>(m, "PreprocessJob")
-      .def(py::init<Image, Image, Paired, Taps, Taps, uintptr_t, uintptr_t, bool, uintptr_t>());
+      .def(py::init<Image, Image, Yuv, Paired, Taps, Taps, uintptr_t, uintptr_t, bool, uintptr_t>());
   py::class_<MaskJob>(m, "MaskJob").def(py::init<Image, Image, Taps, Taps, Deconv, int, bool, float>());
   py::class_<OverlayJob>(m, "OverlayJob").def(py::init<Image, Image, Image, uintptr_t, int, int>());
 }

@@ -17,7 +17,7 @@
 
 namespace fastseg {
 
-using Job = std::variant<PreprocessJob, MaskJob, OverlayJob, PyramidJob>;
+using Job = std::variant<PreprocessJob, MaskJob, OverlayJob, PyramidJob, RgbJob>;
 
 struct Queue {
   uintptr_t stream;

@@ -1,7 +1,7 @@
-// A frame to the network's input: resize, reorder, normalise and pad in one pass.
+// A frame to the network's input: convert, turn, resize, reorder, normalise and pad in one pass.
 #pragma once
 
-#include "pixels.h"
+#include "yuv.h"
 
 namespace fastseg {
 
@@ -13,36 +13,64 @@ struct Paired {
 
 struct PreprocessJob {
   Image frame, out;
+  Yuv yuv;  // how `frame` holds a picture of three channels, if it is a decoder's
   Paired paired;
   Taps rows, columns;     // the picture has rows.size x columns.size pixels; the rest is zero
-  uintptr_t gain, offset; // floats, one for each channel of `frame`
+  uintptr_t gain, offset; // floats, one for each channel of the picture
   bool swap_red_and_blue;
   uintptr_t overflow;     // an int that is set if a value does not fit FP16, or null
 };
 
+// A reader gives four channels of the picture, from c on. Those past its last may hold anything.
+template <class T>
+struct Interleaved {
+  static FASTSEG_PIXEL int channels(const PreprocessJob& job) { return job.frame.channels; }
+  static FASTSEG_PIXEL Pack<float, 4> read(const PreprocessJob& job, int n, int y, int x, int c) {
+    const T* pixel = job.frame.at<T>(n, y, x);
+    const auto at = [&](int i) { return float(pixel[least(c + i, job.frame.channels - 1)]); };
+    return {{at(0), at(1), at(2), at(3)}};
+  }
+};
+
+template <class T>
+struct Decoded {
+  static FASTSEG_PIXEL int channels(const PreprocessJob&) { return 3; }
+  static FASTSEG_PIXEL Pack<float, 4> read(const PreprocessJob& job, int n, int y, int x, int) {
+    const auto rgb = job.yuv.rgb(job.frame.at<T>(n, 0, 0), y, x);
+    return {{float(rgb.lane[0]), float(rgb.lane[1]), float(rgb.lane[2]), 0}};
+  }
+};
+
 // Without `Resized`, there is one tap of weight 1 on each axis.
-template <class In, class Out, bool Resized>
+template <class Reader, class Out, bool Resized>
 struct PreprocessPixel {
   PreprocessJob job;
 
-  FASTSEG_PIXEL float normalised(int n, int y, int x, int channel) const {
-    const int source = job.swap_red_and_blue && channel < 3 ? 2 - channel : channel;
-    float sum = Resized ? 0 : job.frame.at<In>(n, job.rows.first(y), job.columns.first(x))[source];
-    for (int r = 0; Resized && r < job.rows.count; ++r) {
-      const In* row = job.frame.at<In>(n, job.rows.first(y) + r, job.columns.first(x)) + source;
-      for (int s = 0; s < job.columns.count; ++s)
-        sum += job.rows.weight(y, r) * job.columns.weight(x, s) * row[s * job.frame.pitch];
+  FASTSEG_PIXEL Pack<float, 4> resized(int n, int y, int x, int c) const {
+    const int top = job.rows.first(y), left = job.columns.first(x);
+    if (!Resized) return Reader::read(job, n, top, left, c);
+    Pack<float, 4> sum{};
+    for (int r = 0; r < job.rows.count; ++r) {
+      for (int s = 0; s < job.columns.count; ++s) {
+        const Pack<float, 4> tap = Reader::read(job, n, top + r, left + s, c);
+        const float weight = job.rows.weight(y, r) * job.columns.weight(x, s);
+        for (int i = 0; i < 4; ++i) sum.lane[i] += weight * tap.lane[i];
+      }
     }
-    return sum * reinterpret_cast<const float*>(job.gain)[channel] +
-           reinterpret_cast<const float*>(job.offset)[channel];
+    return sum;
   }
 
-  // Four channels, from c on, of the picture's pixel (y, x).
+  // Four channels, from c on, of the network's pixel (y, x).
   FASTSEG_PIXEL Pack<Out, 4> four(int n, int y, int x, int c) const {
-    const bool inside = unsigned(y) < unsigned(job.rows.size) && unsigned(x) < unsigned(job.columns.size);
-    Pack<Out, 4> pack;
+    Pack<Out, 4> pack{};
+    if (unsigned(y) >= unsigned(job.rows.size) || unsigned(x) >= unsigned(job.columns.size)) return pack;
+    Pack<float, 4> pixel = resized(n, y, x, c);
+    if (job.swap_red_and_blue && c == 0) pixel = {{pixel.lane[2], pixel.lane[1], pixel.lane[0], pixel.lane[3]}};
+    FASTSEG_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float value = inside && c + i < job.frame.channels ? normalised(n, y, x, c + i) : 0.0f;
+      if (c + i >= Reader::channels(job)) break;
+      const float value = pixel.lane[i] * reinterpret_cast<const float*>(job.gain)[c + i] +
+                          reinterpret_cast<const float*>(job.offset)[c + i];
       if (job.overflow && !(fabsf(value) <= kHalfMax)) *reinterpret_cast<int*>(job.overflow) = 1;
       pack.lane[i] = Out(value);
     }
@@ -68,22 +96,24 @@ struct PreprocessPixel {
   }
 };
 
-template <class In, class Out, class Each>
-void dispatch_types(const PreprocessJob& job, Each each) {
+template <class Reader, class Each>
+void dispatch_reader(const PreprocessJob& job, Each each) {
   const auto run = [&](auto pixel) { each.pixel(pixel, job.out.batch, job.out.height, job.out.width); };
   const bool resized = job.rows.count > 1 || job.columns.count > 1;
-  resized ? run(PreprocessPixel<In, Out, true>{job}) : run(PreprocessPixel<In, Out, false>{job});
+  if (job.out.type == Type::float16)
+    return resized ? run(PreprocessPixel<Reader, Half, true>{job}) : run(PreprocessPixel<Reader, Half, false>{job});
+  return resized ? run(PreprocessPixel<Reader, float, true>{job}) : run(PreprocessPixel<Reader, float, false>{job});
 }
 
 template <class Each>
 void dispatch(const PreprocessJob& job, Each each) {
   const bool bytes = job.frame.type == Type::uint8;
   if (job.frame.type == Type::float32) {  // a tensor on its way into the paired layout
-    each.pixel(PreprocessPixel<float, Half, false>{job}, job.out.batch, job.out.height, job.out.width);
-  } else if (job.out.type == Type::float16) {
-    bytes ? dispatch_types<uint8_t, Half>(job, each) : dispatch_types<uint16_t, Half>(job, each);
+    each.pixel(PreprocessPixel<Interleaved<float>, Half, false>{job}, job.out.batch, job.out.height, job.out.width);
+  } else if (job.yuv.height) {
+    bytes ? dispatch_reader<Decoded<uint8_t>>(job, each) : dispatch_reader<Decoded<uint16_t>>(job, each);
   } else {
-    bytes ? dispatch_types<uint8_t, float>(job, each) : dispatch_types<uint16_t, float>(job, each);
+    bytes ? dispatch_reader<Interleaved<uint8_t>>(job, each) : dispatch_reader<Interleaved<uint16_t>>(job, each);
   }
 }
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fastseg.compiler import CompiledModel, compile
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
-    from fastseg.video.stream import Result
+    from fastseg.video.result import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +39,7 @@ _MODULES = {
     "compile": "compiler",
     "overlay": "painting",
     "Preprocess": "preprocess",
-    "Result": "video.stream",
+    "Result": "video.result",
 }
 
 

@@ -31,6 +31,12 @@ class Deconv:
     @overload
     def __init__(self, weights: int, bias: int, pitch: int, /, *strides_taps_and_padding: int) -> None: ...
 
+class Yuv:
+    def __init__(self, *fields: int) -> None: ...
+
+class RgbJob:
+    def __init__(self, samples: Image, out: Image, yuv: Yuv, /) -> None: ...
+
 class Paired:
     def __init__(self, *stride_top_and_left: int) -> None: ...
 
@@ -39,6 +45,7 @@ class PreprocessJob:
         self,
         frame: Image,
         out: Image,
+        yuv: Yuv,
         paired: Paired,
         rows: Taps,
         columns: Taps,
@@ -158,7 +165,7 @@ class ConvJob:
     ) -> None: ...
     def __bytes__(self) -> bytes: ...
 
-_Job: TypeAlias = PreprocessJob | MaskJob | OverlayJob | PyramidJob
+_Job: TypeAlias = PreprocessJob | MaskJob | OverlayJob | PyramidJob | RgbJob
 
 def run_on_cpu(job: _Job, threads: int, /) -> None: ...
 def run_on_gpu(job: _Job, device: int, stream: int, dependent: bool, /) -> None: ...

@@ -23,6 +23,10 @@ from fastseg.painting import DEFAULT_PALETTE, Colour
 from fastseg.preprocess import ORDERS, Preprocess
 from fastseg.runner import Options, Runner
 from fastseg.target import Target
+from fastseg.video.feed import Reading
+from fastseg.video.iterables import sources_of
+from fastseg.video.pipeline import Pipeline
+from fastseg.video.segmenter import Segmenter
 from fastseg.video.stream import Stream
 
 PRECISIONS = ("auto", "fp32", "fp16")
@@ -125,23 +129,47 @@ class CompiledModel:
             threshold: Gives a mask of 0 and 1 for each class, set where its probability is above this.
         """
         frames, request = self._frames(image, order, output, threshold)
-        runner = self._runners.get(request, self._builder.runner)
-        assert runner
-        pixels = frames.pixels
+        runner, pixels = self._frame_runner(request), frames.pixels
         dtype = torch.float32 if output == "scores" else None
 
         def take(y: Tensor) -> Tensor:
-            y = y if runner.static.ranks[0] == 4 else y[:, :, 0, 0]
-            y = y[:, 0] if output == "mask" and y.shape[1] == 1 else y
+            y = request.result(y, runner.static.ranks[0])
             return _copy(y if frames.batched else y[0], pixels.device, dtype)
 
         (result,) = runner(pixels, take)
         return result.numpy() if frames.to_numpy else result
 
-    def stream(self, source: str | os.PathLike[str]) -> Stream:
-        """A `Result` for each frame of a video file, in order."""
-        grey = self._network.opening.grey
-        return Stream(source, lambda rgb: self.segment(Image.fromarray(rgb) if grey else rgb), self.palette)
+    def stream(
+        self,
+        source: Any,
+        *,
+        drop: bool | None = None,
+        timeout: float = 10.0,
+        max_fps: float | None = None,
+        reconnect: bool = True,
+        order: Literal["rgb", "bgr"] = "rgb",
+        threshold: float | None = None,
+        on_device: bool = False,
+    ) -> Stream:
+        """A `Result` for each frame, as soon as it is ready.
+
+        Args:
+            source: A video, an image, a folder of images, a URL, a camera's number, an iterable of frames,
+                or a list of these.
+            drop: Whether the newest frame wins. By default it does for cameras, and files lose no frame.
+            timeout: Seconds for which a camera or a URL may take to open, or stay silent.
+            max_fps: Drops the frames of a source that come faster than this.
+            reconnect: Whether a camera that is lost is tried again, for ever.
+            order: "bgr" for an iterable of frames from OpenCV.
+            threshold: As for `segment`.
+            on_device: Gives each mask as a tensor on the model's device.
+        """
+        _check_options(order, "mask", threshold)
+        segmenter = Segmenter(self._frame_runner, self.device, threshold, on_device)
+        gpu = self.device.index if self.device.type == "cuda" else None
+        sources = sources_of(source, timeout=timeout, reconnect=reconnect, gpu=gpu)
+        reading = Reading(drop, max_fps, order, self._network.opening.grey)
+        return Stream(Pipeline(sources, reading, segmenter, self.palette))
 
     def prepare(self, example: Any) -> None:
         """Builds now for tensors or images of this shape, so that their first call is fast."""
@@ -157,13 +185,15 @@ class CompiledModel:
         with building():
             return self._builder.explain(self._request(example))
 
+    def _frame_runner(self, request: FrameRequest) -> Runner:
+        runner = self._runners.get(request, self._builder.runner)
+        assert runner
+        return runner
+
     def _frames(
         self, image: Any, order: str, output: str, threshold: float | None
     ) -> tuple[Frames, FrameRequest]:
-        _check_choice("order", order, ORDERS)
-        _check_choice("output", output, OUTPUTS)
-        if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
-            raise InputError(f"threshold must be a probability between 0 and 1, not {threshold!r}")
+        _check_options(order, output, threshold)
         frames = as_frames(image, self._network.opening.grey)
         order = "rgb" if frames.decoded else order
         return frames, FrameRequest(frames.pixels.shape, frames.pixels.dtype, order, output, threshold)
@@ -172,6 +202,13 @@ class CompiledModel:
         if isinstance(example, Tensor) and example.is_floating_point():
             return _tensor_shape(example)
         return self._frames(example, "rgb", "mask", None)[1]
+
+
+def _check_options(order: str, output: str, threshold: float | None) -> None:
+    _check_choice("order", order, ORDERS)
+    _check_choice("output", output, OUTPUTS)
+    if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
+        raise InputError(f"threshold must be a probability between 0 and 1, not {threshold!r}")
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

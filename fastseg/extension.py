@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
         "after a plain `pip install .`, start Python in another folder."
     ) from error
 
-Job: TypeAlias = native.PreprocessJob | native.MaskJob | native.OverlayJob | native.PyramidJob
+Job: TypeAlias = native.PreprocessJob | native.MaskJob | native.OverlayJob | native.PyramidJob | native.RgbJob
 
 
 def image(tensor: Tensor, channels: int) -> native.Image:

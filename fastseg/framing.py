@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fastseg.errors import InputError
-from fastseg.ir import Graph, Node, Pair, Shape, ops
+from fastseg.ir import Graph, Node, Pair, Shape, Yuv, ops
 from fastseg.network import Static
 from fastseg.passes.fuse import logit
 from fastseg.preprocess import Preprocess
@@ -22,11 +23,21 @@ class FrameRequest(NamedTuple):
     order: str
     output: str
     threshold: float | None
+    yuv: Yuv | None = None
+
+    @property
+    def stored(self) -> Shape:
+        n, h, w, c = self.shape
+        return Shape(n, c, h, w)
 
     @property
     def frame(self) -> Shape:
-        n, h, w, c = self.shape
-        return Shape(n, c, h, w)
+        return Shape(self.shape[0], 3, *self.yuv.upright) if self.yuv else self.stored
+
+    def result(self, y: Tensor, rank: int) -> Tensor:
+        """The graph's N x C x H x W output, without the axes that the caller does not expect."""
+        y = y if rank == 4 else y[:, :, 0, 0]
+        return y[:, 0] if self.output == "mask" and y.shape[1] == 1 else y
 
 
 class Framing:
@@ -61,8 +72,8 @@ class Framing:
     def wrap(self, network: Static, normalise: ops.Normalise, request: FrameRequest) -> Static:
         """Keeps the main output alone, so that auxiliary heads are not computed."""
         source = network.graph.input
-        frame = Node(ops.Input(request.dtype), (), request.frame, "frame")
-        first = Node(normalise, (frame,), source.shape, "frame")
+        frame = Node(ops.Input(request.dtype), (), request.stored, "frame")
+        first = Node(replace(normalise, yuv=request.yuv), (frame,), source.shape, "frame")
         (scores,) = (
             Graph((network.graph.outputs[network.main],)).map(lambda x: first if x is source else x).outputs
         )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastseg.ir import Graph, Node, Pair, Shape, Step, ops
+from fastseg.ir import Graph, Node, Pair, Shape, Step, Yuv, ops
 
 
 def run(graph: Graph, x: Tensor) -> list[Tensor]:
@@ -79,7 +79,7 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
         case ops.Pyramid(graph), [x]:
             return run(graph, x)[0]
         case ops.Normalise(pairing=ops.Pairing(every, (top, left))), [frame]:
-            x = F.pad(_normalise(frame, op), (0, 0, 0, 0, 0, 4 - frame.shape[1]))
+            x = F.pad(_normalise(frame, op), (0, 0, 0, 0, 0, 4 - len(op.gain)))
             rows = (_window(x, (down - top, -left), (every * shape.h, shape.w)) for down in (0, 1))
             return torch.cat([row[:, :, ::every] for row in rows], 1)
         case ops.Normalise(), [frame]:
@@ -142,7 +142,26 @@ def _resize(x: Tensor, op: ops.Resize) -> Tensor:
     )
 
 
+def rgb(packed: Tensor, yuv: Yuv) -> Tensor:
+    """N x 3 x H x W integers, upright."""
+    samples, colours = packed.flatten(1).int(), yuv.colours
+    pixels, cells = math.prod(yuv.size), math.prod(yuv.chroma_size)
+    light = colours.luma * (samples[:, :pixels].unflatten(1, yuv.size) - colours.black) + 2 ** (colours.shift - 1)
+    chroma = samples[:, pixels : pixels + 2 * cells] - colours.grey
+    chroma = chroma.unflatten(1, (cells, 2)).mT if yuv.interleaved else chroma.unflatten(1, (2, cells))
+    rows, columns = (
+        (torch.arange(side, device=packed.device) >> halvings).clamp(max=stored - 1)
+        for side, halvings, stored in zip(yuv.size, yuv.halvings, yuv.chroma_size, strict=True)
+    )
+    u, v = chroma.unflatten(2, yuv.chroma_size)[:, :, rows][..., columns].unbind(1)
+    tints = colours.red_v * v, colours.green_u * u + colours.green_v * v, colours.blue_u * u
+    picture = ((light[:, None] + torch.stack(tints, 1)) >> colours.shift).clamp(0, 255)
+    transposed, *flips = yuv.orientation
+    return (picture.mT if transposed else picture).flip([2 + axis for axis in (0, 1) if flips[axis]])
+
+
 def _normalise(frame: Tensor, op: ops.Normalise) -> Tensor:
+    frame = rgb(frame, op.yuv) if op.yuv else frame
     x = F.interpolate(frame.float(), op.size, mode="bilinear", align_corners=False, antialias=op.antialias)
     channels = list(x.split(1, dim=1))
     if op.swap_red_and_blue:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastseg import engine, passes, tuning
 from fastseg.building import building
+from fastseg.engine import Engine
 from fastseg.ir import ops
 from fastseg.network import Static
 from fastseg.plan import Fallback, Plan, fallbacks, plan
@@ -40,17 +41,21 @@ class Runner:
         half = precision == "fp16" or (precision == "auto" and on_gpu and self._suits_half())
         self._checked = half and precision == "auto"
         self.plan = self._plan(torch.float16 if half else torch.float32, {})
-        self._first: engine.Engine | None = None
-        self._rerun: engine.Engine | None = None
+        self._first: Engine | None = None
+        self._rerun: Engine | None = None
 
     def __call__(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T]:
-        results = (self._first or self.build()).run(x, take)
-        if results is None:
-            results = (self._rerun or self._build_rerun()).run(x, take)
-        assert results
-        return results
+        return self.engine.run(x, take) or self.rerun(x, take)
 
-    def build(self) -> engine.Engine:
+    @property
+    def engine(self) -> Engine:
+        return self._first or self.build()
+
+    def rerun(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T]:
+        """In FP32, after an overflow."""
+        return (self._rerun or self._build_rerun()).run(x, take) or []
+
+    def build(self) -> Engine:
         with building():
             if self._first is None:
                 card = self._options.target.card
@@ -62,10 +67,10 @@ class Runner:
                 self.plan = self._first.plan
             return self._first
 
-    def _build_timed(self, timed: tuning.Timed) -> engine.Engine:
+    def _build_timed(self, timed: tuning.Timed) -> Engine:
         return self._build(self._plan(self.plan.dtype, timed), timed)
 
-    def _build_rerun(self) -> engine.Engine:
+    def _build_rerun(self) -> Engine:
         with building():
             if self._rerun is None:
                 log.warning(
@@ -74,7 +79,7 @@ class Runner:
                 self._rerun = self._build(self._plan(torch.float32, {}), {})
             return self._rerun
 
-    def _build(self, plan: Plan, timed: tuning.Timed) -> engine.Engine:
+    def _build(self, plan: Plan, timed: tuning.Timed) -> Engine:
         """Each kernel that fails is struck off for this card, and the model is planned again without it."""
         failed = plan.target.trust.failed
         while True:

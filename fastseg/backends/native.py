@@ -13,7 +13,7 @@ from fastseg.backends import layouts
 from fastseg.backends.base import Backend, Launch, Memory
 from fastseg.backends.layouts import Taps
 from fastseg.extension import native
-from fastseg.ir import Node, Shape, Step, describe, ops
+from fastseg.ir import Node, Shape, Step, Yuv, describe, ops
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,12 @@ def native_step(step: Step, shape: Shape, image: Callable[[Node], native.Image])
     )
 
 
+def native_yuv(yuv: Yuv | None) -> native.Yuv:
+    if yuv is None:
+        return native.Yuv()
+    return native.Yuv(*yuv.size, *yuv.chroma_size, *yuv.halvings, yuv.interleaved, *yuv.orientation, *yuv.colours)
+
+
 class NativeBackend(Backend):
     handles: ClassVar[tuple[type, ...]] = (ops.Normalise, ops.Mask)
 
@@ -58,10 +64,10 @@ class NativeBackend(Backend):
     def configuration(self, node: Node, launch: Launch) -> Hashable | None:
         if self.target.card is None:
             return None
-        x = node.inputs[0]
+        x, before = node.inputs[0], _picture_size(node)
         size = node.op.size if isinstance(node.op, ops.Normalise) else node.shape.hw
-        enlarges, shrinks = min(size[0] // x.shape.h, size[1] // x.shape.w) >= 2, size < x.shape.hw
-        return describe(node), getattr(x.op, "dtype", None), x.shape.c, size == x.shape.hw, enlarges, shrinks
+        enlarges, shrinks = min(size[0] // before[0], size[1] // before[1]) >= 2, size < before
+        return describe(node), getattr(x.op, "dtype", None), x.shape.c, size == before, enlarges, shrinks
 
     def build(self, node: Node, memory: Memory) -> Launch:
         op, (x,) = node.op, node.inputs
@@ -77,12 +83,12 @@ class NativeBackend(Backend):
 
         source, out = (extension.image(memory.buffers[value].data, value.shape.c) for value in (x, node))
         if isinstance(op, ops.Normalise):
-            rows, columns = (banded(Taps.resize(x.shape.hw[i], op.size[i], op.antialias)) for i in (0, 1))
+            rows, columns = (banded(Taps.resize(_picture_size(node)[i], op.size[i], op.antialias)) for i in (0, 1))
             gain, offset = (address(torch.tensor(v, dtype=torch.float32)) for v in (op.gain, op.offset))
             overflow = extension.address(memory.overflow)
             paired = native.Paired(op.pairing.stride, *op.pairing.padding) if op.pairing else native.Paired()
             job: extension.Job = native.PreprocessJob(
-                source, out, paired, rows, columns, gain, offset, op.swap_red_and_blue, overflow
+                source, out, native_yuv(op.yuv), paired, rows, columns, gain, offset, op.swap_red_and_blue, overflow
             )
         else:
             assert isinstance(op, ops.Mask)
@@ -104,6 +110,10 @@ class NativeBackend(Backend):
         return native.Deconv(
             weight.data_ptr(), bias.data_ptr(), len(bias), *op.stride, *weight.shape[1:3], *op.padding
         )
+
+
+def _picture_size(node: Node) -> tuple[int, int]:
+    return node.op.yuv.upright if isinstance(node.op, ops.Normalise) and node.op.yuv else node.inputs[0].shape.hw
 
 
 def _mask_taps(node: Node, op: ops.Mask, axis: int) -> Taps:

@@ -28,7 +28,7 @@ def profile(engine: Engine) -> dict[str, Any]:
             _seconds(launch, device, not isinstance(task.node.op, ops.Foreign) or task.node.op.capturable)
             for task, launch in zip(plan.tasks, engine.launches, strict=True)
         ]
-    engine.forget_trial_runs()  # a launch that adds to its skip in place grows as it repeats
+    engine.clear_flag()  # a launch that adds to its skip in place grows as it repeats
     launches = []
     for task, seconds in zip(plan.tasks, times, strict=True):
         flops, moved = demands(task.node, plan)

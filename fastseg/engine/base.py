@@ -22,7 +22,8 @@ class Engine:
         """A `checked` engine notices values that do not fit FP16."""
         self.plan = plan
         self._device = plan.target.device
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._overflows = 0
         self._overflow = self._new_flag() if checked else None
         self._arena, self._buffers = allocate(plan)
         self._input = self._buffers[plan.graph.input].nhwc
@@ -37,7 +38,7 @@ class Engine:
             with selfcheck.blaming(task, "be built"):
                 self.launches.append(task.backend.build(task.node, memories[-1]))
         selfcheck.check_new_kernels(plan, self.launches, memories)
-        self.forget_trial_runs()
+        self.clear_flag()
 
     def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
         """`take` of each output, or None after an overflow. `take` must copy: the memory is reused.
@@ -45,12 +46,23 @@ class Engine:
         `x` is N x H x W x C, with any strides and on any device. Outputs are NCHW.
         """
         with self._lock:
+            results, ticket = self.submit(x, take)
+            return None if self.overflowed(ticket) else results
+
+    def submit(self, x: Tensor, take: Callable[[Tensor], T]) -> tuple[list[T], int]:
+        """As `run`, but on a GPU does not wait. Once the results are complete, ask `overflowed` of the ticket."""
+        with self._lock:
             self._input.copy_(x)
             self.replay()
-            if self._overflow is not None and self._overflow.item():
-                self._overflow.zero_()
-                return None
-            return [take(output) for output in self._outputs]
+            return [take(output) for output in self._outputs], self._overflows
+
+    def overflowed(self, ticket: int) -> bool:
+        """The flag does not say which call set it, so every call that was under way counts as spoiled."""
+        with self._lock:
+            if self._overflow is not None and self._flag_is_set():
+                self.clear_flag()
+                self._overflows += 1
+            return ticket != self._overflows
 
     def replay(self) -> None:
         """Runs on whatever input is in place, and on a GPU does not wait."""
@@ -67,9 +79,12 @@ class Engine:
             for launch in self.launches:
                 launch()
 
+    def _flag_is_set(self) -> bool:
+        return self._overflow is not None and bool(self._overflow)
+
     def _new_flag(self) -> Tensor:
         return torch.zeros(1, dtype=torch.int32, device=self._device)
 
-    def forget_trial_runs(self) -> None:
+    def clear_flag(self) -> None:
         if self._overflow is not None:
             self._overflow.zero_()

@@ -29,22 +29,23 @@ class CudaEngine(Engine):
         if all(task.node.op.capturable for task in plan.tasks if isinstance(task.node.op, ops.Foreign)):
             self._capture()
         self._stream.synchronize()
-        self.forget_trial_runs()
+        self.clear_flag()
 
     def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
         """What precedes the replay adds to the latency; what follows it runs while the GPU works."""
         with self._lock:
-            if torch._C._cuda_getCurrentRawStream(self._device.index) != self._handle:
-                self._follow_caller()
             if x.is_cpu and self._staging:
                 return self._run_for_host(x, take, *self._staging)
-            self._input.copy_(x)
-            self.replay()
-            results = [take(output) for output in self._outputs]
+            results, ticket = self.submit(x, take)
             if self._overflow is None:
                 return results
             self._stream.synchronize()
-            return None if self._overflowed() else results
+            return None if self.overflowed(ticket) else results
+
+    def submit(self, x: Tensor, take: Callable[[Tensor], T]) -> tuple[list[T], int]:
+        with self._lock:
+            self._follow_caller()
+            return super().submit(x, take)
 
     def replay(self) -> None:
         if self._graph:
@@ -57,12 +58,13 @@ class CudaEngine(Engine):
         self, x: Tensor, take: Callable[[Tensor], T], staged: Tensor, *outputs: Tensor
     ) -> list[T] | None:
         """Through pinned memory, which torch fills on several cores; the driver would use one."""
+        self._follow_caller()
         self._input.copy_(staged.copy_(x), non_blocking=True)
         self.replay()
         for on_host, output in zip(outputs, self._outputs, strict=True):
             on_host.copy_(output, non_blocking=True)
         self._stream.synchronize()
-        return None if self._overflowed() else [take(output) for output in outputs]
+        return None if self.overflowed(self._overflows) else [take(output) for output in outputs]
 
     @functools.cached_property
     def _staging(self) -> list[Tensor]:
@@ -75,10 +77,15 @@ class CudaEngine(Engine):
                 torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").pin_memory() for tensor in tensors
             ]
 
-    def _overflowed(self) -> bool:
-        if self._overflow is None or not self._reported[0]:
+    def clear_flag(self) -> None:
+        with torch.cuda.stream(self._stream):
+            super().clear_flag()
+        self._reported[0] = 0
+
+    def _flag_is_set(self) -> bool:
+        if not self._reported[0]:
             return False
-        self._overflow.zero_()
+        self._stream.synchronize()  # or a call that is under way could set it again, or lose it
         return True
 
     def _new_flag(self) -> Tensor:
@@ -116,6 +123,8 @@ class CudaEngine(Engine):
 
     def _follow_caller(self) -> None:
         """The last call may still be running on the stream that it used."""
+        if torch._C._cuda_getCurrentRawStream(self._device.index) == self._handle:
+            return
         stream = torch.cuda.current_stream(self._device)
         stream.wait_stream(self._stream)
         self._stream, self._handle = stream, stream.cuda_stream

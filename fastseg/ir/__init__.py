@@ -5,6 +5,7 @@ from fastseg.ir.graph import Graph, Node, Pool, Readers, Step
 from fastseg.ir.printer import describe, format_graph
 from fastseg.ir.sizes import Binding, Formula, Pair, Shape, Size
 from fastseg.ir.verify import ANCHORS, verify
+from fastseg.ir.yuv import Yuv
 
 __all__ = [
     "ANCHORS",
@@ -18,6 +19,7 @@ __all__ = [
     "Shape",
     "Size",
     "Step",
+    "Yuv",
     "describe",
     "format_graph",
     "ops",

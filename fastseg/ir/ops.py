@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 import torch
 
 from fastseg.ir.sizes import Pair
+from fastseg.ir.yuv import Yuv
 
 if TYPE_CHECKING:
     from fastseg.ir.graph import Graph
@@ -174,6 +175,7 @@ class Normalise:
     swap_red_and_blue: bool = False
     antialias: bool = False
     pairing: Pairing | None = None
+    yuv: Yuv | None = None  # how the input holds the frame, if that is a decoder's
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ def _op(op: ops.Op) -> str:
             return kind
         case ops.Identity():
             return "copy"
-        case ops.Normalise(pairing=pairing):
-            return "preprocess, rows in pairs" if pairing else "preprocess"
+        case ops.Normalise(pairing=pairing, yuv=yuv):
+            return "preprocess" + " from YUV" * bool(yuv) + ", rows in pairs" * bool(pairing)
         case ops.Pyramid(graph):
             return f"pyramid of {len(graph.nodes) - 1} layers"
         case ops.Mask(threshold=threshold, upsample=upsample):

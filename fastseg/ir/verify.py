@@ -68,8 +68,9 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
         case ops.Resize(size=size, origin=origin), [x]:
             inside = all(0 <= o <= full - part for o, full, part in zip(origin, size, shape.hw, strict=True))
             return inside and x[:2] == shape[:2]
-        case ops.Normalise(pairing=ops.Pairing()), [x]:
-            return x.c <= 4 and shape[:2] == (x.n, 8)
+        case ops.Normalise(gain=gain, pairing=pairing, yuv=yuv), [x]:
+            holds_frame = (x.c, x.hw, len(gain)) == (1, yuv.packed, 3) if yuv else x.c == len(gain)
+            return holds_frame and shape[:2] == (x.n, 8 if pairing else len(gain))
         case ops.Cells(side=side), [x]:
             return shape == x.at((math.ceil(x.h / side), math.ceil(x.w / side)))
         case ops.Paste(origin, _, rows, columns), [x]:
@@ -77,7 +78,7 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
             return inside and shape == x.at((len(rows), len(columns)))
         case ops.Pyramid(graph), [x]:
             return (graph.input.shape, graph.outputs[0].shape) == (x, shape)
-        case ops.Crop() | ops.MaxPool() | ops.Normalise(), [x]:
+        case ops.Crop() | ops.MaxPool(), [x]:
             return x[:2] == shape[:2]
         case ops.Mask(classes, _, threshold), [x]:
             return shape[:2] == (x.n, 1 if threshold is None else classes)

@@ -1,4 +1,4 @@
-"""A decoded frame as a player shows it: RGB, in standard range, and upright."""
+"""Frames that the preprocessing kernel cannot read, such as HDR ones, as a player shows them."""
 
 import av
 import numpy as np

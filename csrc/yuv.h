@@ -1,0 +1,51 @@
+// A decoder's frame, read as upright RGB. The arithmetic is in integers, so every device gives the same bytes.
+#pragma once
+
+#include "pixels.h"
+
+namespace fastseg {
+
+// The layout and colours of `ir.Yuv`. An image is its luma, then its chroma. A height of 0 is no YUV.
+struct Yuv {
+  int height, width, chroma_height, chroma_width, halvings_y, halvings_x;
+  bool interleaved;
+  bool transposed, flip_y, flip_x;  // in this order
+  int black, grey, luma, red_v, green_u, green_v, blue_u, shift;
+
+  template <class T>
+  FASTSEG_PIXEL Pack<int, 4> rgb(const T* samples, int y, int x) const {
+    if (flip_y) y = (transposed ? width : height) - 1 - y;
+    if (flip_x) x = (transposed ? height : width) - 1 - x;
+    const int row = transposed ? x : y, column = transposed ? y : x;
+    const int cell =
+        least(row >> halvings_y, chroma_height - 1) * chroma_width + least(column >> halvings_x, chroma_width - 1);
+    const T* chroma = samples + height * width + (interleaved ? 2 * cell : cell);
+    const int u = chroma[0] - grey, v = chroma[interleaved ? 1 : chroma_height * chroma_width] - grey;
+    const int light = luma * (samples[row * width + column] - black) + (1 << (shift - 1));
+    const auto byte = [&](int value) { return least(most(value, 0) >> shift, 255); };
+    return {{byte(light + red_v * v), byte(light + green_u * u + green_v * v), byte(light + blue_u * u)}};
+  }
+};
+
+struct RgbJob {
+  Image samples, out;
+  Yuv yuv;
+};
+
+template <class T>
+struct RgbPixel {
+  RgbJob job;
+
+  FASTSEG_PIXEL void operator()(int n, int y, int x) const {
+    const auto rgb = job.yuv.rgb(job.samples.at<T>(n, 0, 0), y, x);
+    for (int c = 0; c < 3; ++c) job.out.at<uint8_t>(n, y, x)[c] = static_cast<uint8_t>(rgb.lane[c]);
+  }
+};
+
+template <class Each>
+void dispatch(const RgbJob& job, Each each) {
+  const auto run = [&](auto pixel) { each.pixel(pixel, job.out.batch, job.out.height, job.out.width); };
+  job.samples.type == Type::uint8 ? run(RgbPixel<uint8_t>{job}) : run(RgbPixel<uint16_t>{job});
+}
+
+}  // namespace fastseg
