@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -11,7 +12,8 @@ from videos import noise, read_video, write_video
 
 import fastseg
 from fastseg import InputError
-from fastseg.video.reader import VideoReader
+from fastseg.video.picture import Display
+from fastseg.video.sources import source_of
 from fastseg.video.writer import VideoWriter
 
 
@@ -21,8 +23,9 @@ def fast():
 
 
 def pictures(path):
-    with contextlib.closing(VideoReader(path)) as reader:
-        return list(reader)
+    with contextlib.closing(source_of(path)) as source:
+        display = Display()
+        return [SimpleNamespace(rgb=display.rgb(p.content), timestamp=p.timestamp) for p in source.pictures()]
 
 
 def test_each_frame_gets_its_own_mask_and_time(fast, tmp_path):
@@ -104,8 +107,7 @@ def test_formats(name, options, tmp_path):
     ],
 )
 def test_real_files(name, count, size):
-    with contextlib.closing(VideoReader(SHARED / "media" / name)) as reader:
-        assert [p.rgb.shape for p in reader] == [(*size, 3)] * count
+    assert [p.rgb.shape for p in pictures(SHARED / "media" / name)] == [(*size, 3)] * count
 
 
 @pytest.mark.parametrize("kept", [0, 0.3, 0.8])
@@ -130,7 +132,7 @@ def test_a_url_is_refused_without_being_repeated(fast):
 def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
     times = [0, 0.033, 0.2, 0.233]
     frames = [np.full((*size, 3), (220, 50 * i, 20), np.uint8) for i in range(4)]
-    source = VideoReader(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
+    source = source_of(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
     with VideoWriter(tmp_path / name, source) as writer:
         for frame, time in zip(frames, times, strict=True):
             writer.write(frame, time)
@@ -141,7 +143,7 @@ def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
 
 
 def test_an_output_that_ends_in_long_pauses_states_its_whole_length(tmp_path):
-    source = VideoReader(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
+    source = source_of(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
     with VideoWriter(tmp_path / "out.mp4", source) as writer:
         for time in [0.033 * i for i in range(30)] + [3, 6, 9]:
             writer.write(picture(32, 48), time)

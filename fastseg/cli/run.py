@@ -12,19 +12,21 @@ from tqdm import tqdm
 
 from fastseg.cli.model import compiled_model
 from fastseg.errors import InputError
-from fastseg.video.reader import VideoReader
+from fastseg.video.picture import Display
+from fastseg.video.sources import source_of
 from fastseg.video.writer import VideoWriter
 
 
 def main(args: Namespace) -> None:
     with contextlib.ExitStack() as stack:
         # The files are checked first, because a model can take seconds to load.
-        with contextlib.closing(VideoReader(args.video)) as source:
+        with contextlib.closing(source_of(args.video)) as source:
+            source.open()
             writer = None if args.output is None else stack.enter_context(VideoWriter(args.output, source))
-            first = next(iter(source))
+            first = Display().rgb(next(source.pictures()).content)
         fast = compiled_model(args)
         print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
-        mask = fast.segment(Image.fromarray(first.rgb))  # this also builds, outside the timing
+        mask = fast.segment(Image.fromarray(first))  # this also builds, outside the timing
         if writer and mask.ndim < 2:
             raise InputError(
                 "the model gives labels for the whole frame, so there is no mask to draw; leave out -o"

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from fastseg.painting import Colour, overlay
-from fastseg.video.reader import VideoReader
+from fastseg.video.picture import Display
+from fastseg.video.source import Source
+from fastseg.video.sources import source_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,8 @@ class Stream:
         segment: Callable[[np.ndarray], np.ndarray],
         palette: Sequence[Colour],
     ) -> None:
-        self._reader = VideoReader(source)
+        self._reader = source_of(source)
+        self._reader.open()
         self._results = _results(self._reader, segment, palette)
 
     def __iter__(self) -> "Stream":
@@ -58,11 +61,13 @@ class Stream:
 
 
 def _results(
-    reader: VideoReader, segment: Callable[[np.ndarray], np.ndarray], palette: Sequence[Colour]
+    reader: Source, segment: Callable[[np.ndarray], np.ndarray], palette: Sequence[Colour]
 ) -> Generator[Result, None, None]:
+    display = Display()
     try:
-        for index, (rgb, timestamp, decoded_at) in enumerate(reader):
+        for index, picture in enumerate(reader.pictures()):
+            rgb, timestamp, decoded_at = display.rgb(picture.content), picture.timestamp, picture.decoded_at
             mask = segment(rgb)
-            yield Result(mask, rgb, index, timestamp, reader.path, time.perf_counter() - decoded_at, palette)
+            yield Result(mask, rgb, index, timestamp, reader.name, time.perf_counter() - decoded_at, palette)
     finally:
         reader.close()

@@ -13,7 +13,7 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
 from fastseg.errors import OutputError
-from fastseg.video.reader import VideoReader
+from fastseg.video.source import Source
 
 CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}
 # With B-frames, an MP4 whose last frames are far apart would state too short a length.
@@ -23,11 +23,11 @@ ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20", "bf": "0"}
 class VideoWriter:
     """Writes to a hidden file beside `path`, and renames that when the `with` block ends without an error."""
 
-    def __init__(self, path: str | os.PathLike[str], source: VideoReader) -> None:
+    def __init__(self, path: str | os.PathLike[str], source: Source) -> None:
         self._name, self._path, self._source = os.fspath(path), Path(os.path.realpath(path)), source
         container = CONTAINERS.get(Path(path).suffix.lower())
         with self._reporting():
-            if self._path.exists() and self._path.samefile(source.path):
+            if self._path.exists() and self._path.samefile(source.name):
                 raise self._unwritable("it is the input")
             if self._path.exists() and not self._path.is_file():
                 raise self._unwritable("it is not a file")

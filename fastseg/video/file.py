@@ -1,30 +1,20 @@
 """Reads a video file, and notices when it is not whole."""
 
-import os
-import time
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
 
 import av
-import numpy as np
 
 from fastseg.errors import InputError
-from fastseg.video.picture import Display, orientation
+from fastseg.video.picture import orientation
+from fastseg.video.source import DEFAULT_RATE, Picture, Source
 
 COVER_ART = av.stream.Disposition.attached_pic
 # FFmpeg makes these up, and with B-frames they come out of order.
 WITHOUT_PRESENTATION_TIMES = ("avi", "asf")
-DEFAULT_RATE = Fraction(25)
 # How much sooner than its header says a whole file may end, beyond the longest pause between its frames.
 SLACK_SECONDS = 0.1
-
-
-class Picture(NamedTuple):
-    rgb: np.ndarray
-    timestamp: float  # seconds from the first frame
-    decoded_at: float  # by time.perf_counter
 
 
 class _Clock:
@@ -50,16 +40,15 @@ class _Clock:
         return now
 
 
-class VideoReader:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise InputError(f"the source must be the path of a video file, not {type(path).__name__}")
-        if "://" in str(path):  # not quoted, because it may hold a password
-            raise InputError("the source must be the path of a video file, not a URL")
-        self.path = os.fspath(path)
+class VideoFile(Source):
+    _opened = False
+
+    def open(self) -> None:
+        if self._opened:
+            return
         try:
             # Absolute, so that FFmpeg takes no "name:" for a protocol.
-            self._container = av.open(str(Path(path).absolute()), metadata_errors="replace")
+            self._container = av.open(str(Path(self.name).absolute()), metadata_errors="replace")
         except av.InvalidDataError as error:
             raise self._unreadable("it is not a video, or it is damaged or cut short") from error
         except av.FFmpegError as error:
@@ -70,25 +59,28 @@ class VideoReader:
             or stream.codec_context is None
             or stream.disposition & COVER_ART
         ):
-            self.close()
+            self._container.close()
             raise self._unreadable("it has no video stream that can be decoded")
-        self._stream = stream
+        self._stream, self._opened = stream, True
         stream.thread_type = "AUTO"
-        self.rate: Fraction = stream.guessed_rate or DEFAULT_RATE
-        self.time_base: Fraction = stream.time_base or 1 / self.rate
-        self.pixel_aspect: Fraction = stream.sample_aspect_ratio or Fraction(1)
+        self.rate = stream.guessed_rate or DEFAULT_RATE
+        self.time_base = stream.time_base or 1 / self.rate
+        self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
         self.expected_frames = (
             stream.frames or round((self._container.duration or 0) / av.time_base * self.rate) or None
         )
 
-    def __iter__(self) -> Iterator[Picture]:
-        display, clock = Display(), _Clock(self._container.format, self.time_base, self.rate)
+    def pictures(self) -> Iterator[Picture]:
+        self.open()
+        self.state = "running"
+        clock = _Clock(self._container.format, self.time_base, self.rate)
         try:
             for frame in self._frames():
-                decoded_at = time.perf_counter()
+                if self.stopping.is_set():
+                    return
                 if clock.last is None and orientation(frame)[0]:
                     self.pixel_aspect = 1 / self.pixel_aspect
-                yield Picture(display.rgb(frame), clock.time_of(frame), decoded_at)
+                yield Picture(frame, clock.time_of(frame))
         except av.FFmpegError as error:
             raise self._unreadable(
                 f"it is damaged after {clock.last or 0:.2f} s ({error.strerror})"
@@ -97,7 +89,8 @@ class VideoReader:
             raise self._unreadable("it has no frames")
 
     def close(self) -> None:
-        self._container.close()
+        if self._opened:
+            self._container.close()
 
     def _frames(self) -> Iterator[av.VideoFrame]:
         """FFmpeg takes the end of a cut file for the end of the video, so this checks the length too."""
@@ -114,4 +107,4 @@ class VideoReader:
             raise self._unreadable(f"it is cut short, at {end:.2f} s of {promised:.2f} s")
 
     def _unreadable(self, cause: str | None) -> InputError:
-        return InputError(f"cannot read the video {self.path}: {cause}")
+        return InputError(f"cannot read the video {self.name}: {cause}")
