@@ -1,12 +1,10 @@
 """`compile`, and the model that it returns."""
 
-import os
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Literal
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 

@@ -146,7 +146,9 @@ def rgb(packed: Tensor, yuv: Yuv) -> Tensor:
     """N x 3 x H x W integers, upright."""
     samples, colours = packed.flatten(1).int(), yuv.colours
     pixels, cells = math.prod(yuv.size), math.prod(yuv.chroma_size)
-    light = colours.luma * (samples[:, :pixels].unflatten(1, yuv.size) - colours.black) + 2 ** (colours.shift - 1)
+    light = colours.luma * (samples[:, :pixels].unflatten(1, yuv.size) - colours.black) + 2 ** (
+        colours.shift - 1
+    )
     chroma = samples[:, pixels : pixels + 2 * cells] - colours.grey
     chroma = chroma.unflatten(1, (cells, 2)).mT if yuv.interleaved else chroma.unflatten(1, (2, cells))
     rows, columns = (

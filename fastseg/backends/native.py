@@ -48,7 +48,9 @@ def native_step(step: Step, shape: Shape, image: Callable[[Node], native.Image])
 def native_yuv(yuv: Yuv | None) -> native.Yuv:
     if yuv is None:
         return native.Yuv()
-    return native.Yuv(*yuv.size, *yuv.chroma_size, *yuv.halvings, yuv.interleaved, *yuv.orientation, *yuv.colours)
+    return native.Yuv(
+        *yuv.size, *yuv.chroma_size, *yuv.halvings, yuv.interleaved, *yuv.orientation, *yuv.colours
+    )
 
 
 class NativeBackend(Backend):
@@ -83,12 +85,23 @@ class NativeBackend(Backend):
 
         source, out = (extension.image(memory.buffers[value].data, value.shape.c) for value in (x, node))
         if isinstance(op, ops.Normalise):
-            rows, columns = (banded(Taps.resize(_picture_size(node)[i], op.size[i], op.antialias)) for i in (0, 1))
+            rows, columns = (
+                banded(Taps.resize(_picture_size(node)[i], op.size[i], op.antialias)) for i in (0, 1)
+            )
             gain, offset = (address(torch.tensor(v, dtype=torch.float32)) for v in (op.gain, op.offset))
             overflow = extension.address(memory.overflow)
             paired = native.Paired(op.pairing.stride, *op.pairing.padding) if op.pairing else native.Paired()
             job: extension.Job = native.PreprocessJob(
-                source, out, native_yuv(op.yuv), paired, rows, columns, gain, offset, op.swap_red_and_blue, overflow
+                source,
+                out,
+                native_yuv(op.yuv),
+                paired,
+                rows,
+                columns,
+                gain,
+                offset,
+                op.swap_red_and_blue,
+                overflow,
             )
         else:
             assert isinstance(op, ops.Mask)
@@ -113,7 +126,9 @@ class NativeBackend(Backend):
 
 
 def _picture_size(node: Node) -> tuple[int, int]:
-    return node.op.yuv.upright if isinstance(node.op, ops.Normalise) and node.op.yuv else node.inputs[0].shape.hw
+    return (
+        node.op.yuv.upright if isinstance(node.op, ops.Normalise) and node.op.yuv else node.inputs[0].shape.hw
+    )
 
 
 def _mask_taps(node: Node, op: ops.Mask, axis: int) -> Taps:

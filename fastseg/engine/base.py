@@ -50,7 +50,7 @@ class Engine:
             return None if self.overflowed(ticket) else results
 
     def submit(self, x: Tensor, take: Callable[[Tensor], T]) -> tuple[list[T], int]:
-        """As `run`, but on a GPU does not wait. Once the results are complete, ask `overflowed` of the ticket."""
+        """As `run`, but on a GPU does not wait. Once the results are there, give `overflowed` the ticket."""
         with self._lock:
             self._input.copy_(x)
             self.replay()

@@ -20,7 +20,7 @@ class Colours(NamedTuple):
 
 @dataclass(frozen=True)
 class Yuv:
-    """An image is its luma, then its chroma, with no gaps. A chroma sample serves each pixel that it covers."""
+    """An image is its luma, then its chroma, with no gaps. A chroma sample serves all that it covers."""
 
     size: tuple[int, int]  # as stored
     chroma_size: tuple[int, int]

@@ -41,7 +41,9 @@ class Arrival:
 class Feed:
     """`changed` guards the queue and the counts, and is shared by all the feeds of a stream."""
 
-    def __init__(self, source: Source, place: int, reading: Reading, changed: threading.Condition, alone: bool) -> None:
+    def __init__(
+        self, source: Source, place: int, reading: Reading, changed: threading.Condition, alone: bool
+    ) -> None:
         self.source, self.place = source, place
         self.waiting: deque[Arrival] = deque()
         self.finished = False
@@ -60,12 +62,20 @@ class Feed:
     @property
     def status(self) -> Status:
         source = self.source
-        return Status(source.name, source.state, source.error, self.delivered, self.dropped, source.reconnections)
+        return Status(
+            source.name, source.state, source.error, self.delivered, self.dropped, source.reconnections
+        )
 
     def frame_of(self, arrival: Arrival) -> Frame:
         if arrival.frame is None:
             arrival.frame = self._convert(arrival.picture.content)
         return arrival.frame
+
+    def release(self, patience: float | None = None) -> None:
+        """Waits for the thread, and lets go of the converter, which has threads of its own."""
+        if self.thread.is_alive() and self.thread is not threading.current_thread():
+            self.thread.join(patience)
+        self._convert = Converter(self._reading.order, self._reading.grey)
 
     def take(self, arrival: Arrival) -> Frame:
         self._remove(arrival)
@@ -118,14 +128,22 @@ class Feed:
             else:
                 self.interval += (picture.timestamp - last_time - self.interval) / 8
             last_time = picture.timestamp
-            slot = math.floor(picture.timestamp * self._reading.max_fps + JITTER) if self._reading.max_fps else index
+            slot = (
+                math.floor(picture.timestamp * self._reading.max_fps + JITTER)
+                if self._reading.max_fps
+                else index
+            )
             if slot <= last_slot:
                 with self._changed:
                     self.dropped += 1
                 continue
             last_slot = slot
             # A file that drops frames plays at its own speed, as a camera would.
-            if self.drops and not self.source.live and (early := start + picture.timestamp - time.perf_counter()) > 0:
+            if (
+                self.drops
+                and not self.source.live
+                and (early := start + picture.timestamp - time.perf_counter()) > 0
+            ):
                 stopping.wait(early)
                 picture = replace(picture, decoded_at=time.perf_counter(), wall_time=time.time())
             self._post(Arrival(self, index, picture, None))

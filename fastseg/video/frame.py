@@ -104,7 +104,11 @@ class Converter:
 
 def is_borrowed(content: Any) -> bool:
     """Whether its memory must go back to its producer at once."""
-    return content.format.name == "cuda" if isinstance(content, av.VideoFrame) else not isinstance(content, os.PathLike | str)
+    return (
+        content.format.name == "cuda"
+        if isinstance(content, av.VideoFrame)
+        else not isinstance(content, os.PathLike | str)
+    )
 
 
 def _planes(frame: av.VideoFrame) -> Frame | None:
@@ -112,7 +116,9 @@ def _planes(frame: av.VideoFrame) -> Frame | None:
     on_gpu = frame.format.name == "cuda"
     name = (frame.sw_format or frame.format).name
     if not on_gpu and (
-        frame.color_trc in HDR or frame.colorspace not in MATRICES or any(p.line_size < 0 for p in frame.planes)
+        frame.color_trc in HDR
+        or frame.colorspace not in MATRICES
+        or any(p.line_size < 0 for p in frame.planes)
     ):
         return None
     if name in PACKED_STARTS:
@@ -120,9 +126,13 @@ def _planes(frame: av.VideoFrame) -> Frame | None:
         (y, u, v), pairs = PACKED_STARTS[name], (frame.width + 1) // 2
         parts = [rows[:, y::2][:, : frame.width], rows[:, u::4][:, :pairs], rows[:, v::4][:, :pairs]]
         halvings, bits = HALVINGS["422"], 8
-    elif (planar := PLANAR.fullmatch(name)) or (name in INTERLEAVED_BITS and min(frame.height, frame.width) > 1):
+    elif (planar := PLANAR.fullmatch(name)) or (
+        name in INTERLEAVED_BITS and min(frame.height, frame.width) > 1
+    ):
         parts = [torch.from_dlpack(plane.__dlpack__()) for plane in frame.planes]
-        halvings, bits = (HALVINGS[planar[1]], int(planar[2] or 8)) if planar else ((1, 1), INTERLEAVED_BITS[name])
+        halvings, bits = (
+            (HALVINGS[planar[1]], int(planar[2] or 8)) if planar else ((1, 1), INTERLEAVED_BITS[name])
+        )
     else:
         return None
     transposed, across, down = orientation(frame)

@@ -24,7 +24,9 @@ class IterableSource(Source):
         for frame in self._frames:
             now = time.perf_counter()
             start = start or now
-            yield Picture(frame, now - start, os.fspath(frame) if isinstance(frame, os.PathLike | str) else None)
+            yield Picture(
+                frame, now - start, os.fspath(frame) if isinstance(frame, os.PathLike | str) else None
+            )
 
     def close(self) -> None:
         self._frames = ()  # so that a generator ends, and frees what it holds
@@ -37,14 +39,17 @@ def sources_of(given: Any, *, timeout: float, reconnect: bool, gpu: int | None) 
     def source(item: Any, name: str) -> Source:
         if isinstance(item, Source):
             return item
-        if isinstance(item, str | os.PathLike) or hasattr(type(item), "__index__") and not hasattr(item, "__len__"):
+        if isinstance(item, str | os.PathLike) or (
+            hasattr(type(item), "__index__") and not hasattr(item, "__len__")
+        ):
             return source_of(item, timeout=timeout, reconnect=reconnect, patient=several, gpu=gpu)
         if _is_frame(item):
             return IterableSource([item], name)
         if isinstance(item, Iterable) and not isinstance(item, bytes | bytearray | Mapping):
             return IterableSource(item, name)
         raise InputError(
-            f"a source must be a path, a URL, a camera's number or an iterable of frames, not {type(item).__name__}"
+            "a source must be a path, a URL, a camera's number or an iterable of frames, "
+            f"not {type(item).__name__}"
         )
 
     if several:

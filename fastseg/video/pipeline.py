@@ -1,7 +1,7 @@
 """Which frames go to the network, and when.
 
-Each source has a thread. The rest runs in the consumer's `next`, so a frame is chosen as late as it can be and
-nothing is computed for a consumer that is not there. A GPU gets its next batches before a result is handed over.
+Each source has a thread. The rest runs in the consumer's `next`, so a frame is chosen as late as it can be
+and nothing is computed for a consumer that is not there. A GPU gets its next batches before a hand-over.
 """
 
 import threading
@@ -39,13 +39,19 @@ class _Build(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, sources: list[Source], reading: Reading, segmenter: Segmenter, palette: Sequence[Colour]) -> None:
+    def __init__(
+        self, sources: list[Source], reading: Reading, segmenter: Segmenter, palette: Sequence[Colour]
+    ) -> None:
         self._changed = threading.Condition()
-        self.feeds = [Feed(s, i, reading, self._changed, alone=len(sources) == 1) for i, s in enumerate(sources)]
+        self.feeds = [
+            Feed(s, i, reading, self._changed, alone=len(sources) == 1) for i, s in enumerate(sources)
+        ]
         self._files = deque(feed for feed in self.feeds if _is_file(feed))
         self._active = [feed for feed in self.feeds if not _is_file(feed)]
         if len(self._active) > MOST_LIVE_SOURCES:
-            raise InputError(f"a stream takes at most {MOST_LIVE_SOURCES} live sources, not {len(self._active)}")
+            raise InputError(
+                f"a stream takes at most {MOST_LIVE_SOURCES} live sources, not {len(self._active)}"
+            )
         self._most_at_once = len(self._active) + min(len(self._files), FILES_AT_ONCE)
         self._segmenter, self._palette = segmenter, palette
         self._builds: dict[Feed, _Build] = {}
@@ -74,7 +80,9 @@ class Pipeline:
                     return result
             elif self._started:
                 arrivals, masks, away = self._started.popleft()
-                self._done.extend((arrival, mask, away) for arrival, mask in zip(arrivals, masks(), strict=True))
+                self._done.extend(
+                    (arrival, mask, away) for arrival, mask in zip(arrivals, masks(), strict=True)
+                )
             elif not self._wait():
                 if failure := next((feed.failure for feed in self.feeds if feed.failure), None):
                     raise failure
@@ -94,8 +102,7 @@ class Pipeline:
             feed.source.close()
         deadline = time.perf_counter() + STOP_SECONDS
         for feed in running:
-            if feed.thread.is_alive() and feed.thread is not threading.current_thread():
-                feed.thread.join(max(0, deadline - time.perf_counter()))
+            feed.release(max(0, deadline - time.perf_counter()))
         building = any(not build.runners.done() for build in list(self._builds.values()))
         self._builder.shutdown(wait=not building, cancel_futures=True)
 
@@ -136,8 +143,13 @@ class Pipeline:
         feed = arrival.feed
         try:
             # Image files differ in size too often for batches to be worth building.
-            key = self._segmenter.kind(feed.frame_of(arrival)), 1 if arrival.picture.path else self._most_at_once
-            known = next((b for b in (self._builds.get(feed), *self._builds.values()) if b and b.key == key), None)
+            key = (
+                self._segmenter.kind(feed.frame_of(arrival)),
+                1 if arrival.picture.path else self._most_at_once,
+            )
+            known = next(
+                (b for b in (self._builds.get(feed), *self._builds.values()) if b and b.key == key), None
+            )
             self._builds[feed] = known or _Build(key, self._build(*key))
             return known.runners.result() if known and known.runners.done() else None
         except InputError as error:
@@ -169,7 +181,7 @@ class Pipeline:
     def _retire(self) -> None:
         """Lets the next files take the place of those that have ended."""
         for feed in [feed for feed in self._active if feed.finished and not feed.waiting]:
-            feed.thread.join()
+            feed.release()
             self._active.remove(feed)
             self._builds.pop(feed, None)
         while self._files and len(self._active) < self._most_at_once:

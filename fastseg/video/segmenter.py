@@ -16,7 +16,11 @@ BATCH_BYTES = 2**30  # of activations; a network that large gains nothing from a
 
 class Segmenter:
     def __init__(
-        self, runner: Callable[[FrameRequest], Runner], device: torch.device, threshold: float | None, on_device: bool
+        self,
+        runner: Callable[[FrameRequest], Runner],
+        device: torch.device,
+        threshold: float | None,
+        on_device: bool,
     ) -> None:
         self._runner, self._device, self._threshold, self._on_device = runner, device, threshold, on_device
         self._streams = [torch.cuda.Stream(device) for _ in range(3)] if device.type == "cuda" else []
@@ -59,7 +63,11 @@ class Segmenter:
         return lambda: self._each(masks, shared=len(frames) > 1)
 
     def _start_on_gpu(
-        self, runner: Runner, frames: Sequence[Frame], shape: tuple[int, ...], take: Callable[[Tensor], Tensor]
+        self,
+        runner: Runner,
+        frames: Sequence[Frame],
+        shape: tuple[int, ...],
+        take: Callable[[Tensor], Tensor],
     ) -> Callable[[], list]:
         """torch keeps pinned memory for reuse, and knows when its copies have ended."""
         upload, network, download = self._streams
