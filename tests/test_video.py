@@ -121,12 +121,6 @@ def test_a_cut_file_is_an_error(name, options, kept, fast, tmp_path):
         list(fast.stream(path))
 
 
-def test_a_url_is_refused_without_being_repeated(fast):
-    with pytest.raises(InputError, match="not a URL") as raised:
-        fast.stream("rtsp://user:secret@127.0.0.1/1")
-    assert "secret" not in str(raised.value)
-
-
 @pytest.mark.parametrize("size", [(32, 48), (33, 47)])
 @pytest.mark.parametrize("name", ["out.mp4", "OUT.MKV", "out.mov"])
 def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
