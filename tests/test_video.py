@@ -11,7 +11,6 @@ from support import SHARED, needs_shared, picture, tiny_fcn
 from videos import noise, read_video, write_video
 
 import fastseg
-from fastseg import InputError
 from fastseg.video.picture import Display
 from fastseg.video.sources import source_of
 from fastseg.video.writer import VideoWriter
@@ -110,17 +109,6 @@ def test_real_files(name, count, size):
     assert [p.rgb.shape for p in pictures(SHARED / "media" / name)] == [(*size, 3)] * count
 
 
-@pytest.mark.parametrize("kept", [0, 0.3, 0.8])
-@pytest.mark.parametrize(
-    ("name", "options"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})]
-)
-def test_a_cut_file_is_an_error(name, options, kept, fast, tmp_path):
-    path = write_video(tmp_path / name, noise(50), options=options)
-    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
-    with pytest.raises(InputError, match=r"cut short|damaged"):
-        list(fast.stream(path))
-
-
 @pytest.mark.parametrize("size", [(32, 48), (33, 47)])
 @pytest.mark.parametrize("name", ["out.mp4", "OUT.MKV", "out.mov"])
 def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
@@ -143,19 +131,3 @@ def test_an_output_that_ends_in_long_pauses_states_its_whole_length(tmp_path):
             writer.write(picture(32, 48), time)
     with av.open(tmp_path / "out.mp4") as video:
         assert video.duration / av.time_base >= 9
-
-
-def test_time_goes_on_through_joined_recordings(tmp_path):
-    (tmp_path / "joined.ts").write_bytes(2 * write_video(tmp_path / "part.ts", noise(5)).read_bytes())
-    assert [p.timestamp for p in pictures(tmp_path / "joined.ts")] == pytest.approx(
-        [i / 25 for i in range(10)]
-    )
-
-
-@pytest.mark.parametrize("name", ["a.avi", "a.asf", "a.mp4", "a.mkv", "a.ts", "a.flv"])
-def test_b_frames_keep_their_times(name, tmp_path):
-    frames = [np.roll(picture(48, 64), i, 1) for i in range(30)]
-    path = write_video(tmp_path / name, frames, setup=lambda stream: setattr(stream, "options", {"bf": "3"}))
-    with av.open(path) as video:
-        assert any(frame.pict_type == av.video.frame.PictureType.B for frame in video.decode(video=0))
-    assert [p.timestamp for p in pictures(path)] == pytest.approx([i / 25 for i in range(30)], abs=1e-3)

@@ -77,6 +77,9 @@ class LiveDecoder:
             raise nvdec.NeedsSoftware
         return self._lose_step() if any(frame.is_corrupt for frame in frames) else frames
 
+    def shortfall(self, promised: float) -> None:
+        """A live stream has no length to fall short of."""
+
     def _lose_step(self) -> list[av.VideoFrame]:
         self._in_step = False
         self._codec.flush_buffers()

@@ -99,7 +99,7 @@ class Reader:
             raise self._address.unreadable(
                 f"it is damaged after {float(count / self.rate):.2f} s ({error.strerror})"
             ) from error
-        if isinstance(decoder, FileDecoder) and (cause := decoder.shortfall(self._duration)):
+        if cause := decoder.shortfall(self._duration):
             raise self._address.unreadable(cause)
 
     def _packets(self) -> Generator[av.Packet, None, None]:
