@@ -38,7 +38,7 @@ from support import picture
 from videos import noise, write_video
 
 from fastseg import InputError
-from fastseg.video import nvdec, reader, video, watchdog
+from fastseg.video import decoders, nvdec, reader, video, watchdog
 from fastseg.video.sources import source_of
 
 RTSP = pytest.param(RtspCamera, marks=needs_mediamtx)
@@ -513,7 +513,7 @@ def textured(number, height, width):
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
 def test_loss_never_shows_in_a_frame(codec):
     def loses(number, part):
-        return (number % 24, part) in [(0, 1), (10, 1)] or number % 24 == 19
+        return (number % 24, part) in [(0, 1), (12, 1)] or number % 24 == 20
 
     class Recorded(UdpCamera):
         sent = b""
@@ -534,6 +534,23 @@ def test_loss_never_shows_in_a_frame(codec):
     assert min(np.diff(seen)) == 1 < max(np.diff(seen))
     for number, each in zip(seen, viewer.pictures, strict=True):
         np.testing.assert_array_equal(each.content.to_ndarray(), truth[number])
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_a_frame_that_breaks_off_is_not_shown(codec, silent, tmp_path, monkeypatch):
+    def setup(stream):
+        stream.options = {"tune": "zerolatency", "x265-params": "log-level=none"}
+
+    monkeypatch.setattr(decoders, "AT_ONCE_SECONDS", 0.2)  # for a loaded machine
+    monkeypatch.setattr(video, "_without_backlog", lambda reader: reader.items)
+    path = write_video(
+        tmp_path / "a.ts", [textured(i, 128, 256) for i in range(20)], codec=codec, setup=setup
+    )
+    with Viewer(f"tcp://{silent.place}", reconnect=False) as viewer:
+        with silent.accept()[0] as connection:
+            connection.sendall(path.read_bytes()[: -4 * 188])
+        viewer.join(20)
+    assert numbers(viewer.pictures) == list(range(19))
 
 
 @needs_mediamtx

@@ -11,6 +11,8 @@ from fastseg.video import nvdec
 SLACK_SECONDS = 0.1
 # A step in the timestamps this many times the usual one means that a frame is missing.
 GAP = 1.75
+REPORT_DAMAGE = ("h264", "mpeg2video", "mpeg4")  # in software
+AT_ONCE_SECONDS = 0.002
 
 
 class FileDecoder:
@@ -22,7 +24,7 @@ class FileDecoder:
         else:
             self._codec.thread_type = "AUTO"
 
-    def decode(self, packet: av.Packet) -> list[av.VideoFrame]:
+    def decode(self, packet: av.Packet, waited: float) -> list[av.VideoFrame]:
         """Takes the packets of every stream, because any of them may be the longest."""
         if packet.pts is not None and packet.time_base:
             ends_at = float((packet.pts + (packet.duration or 0)) * packet.time_base)
@@ -55,14 +57,29 @@ class LiveDecoder:
         self._stream, self._codec, self._lossy = stream, stream.codec_context, lossy
         # Frame threads hold frames back, and with slice threads H.264 does not report damage.
         self._codec.thread_count = 1
-        self._in_step = False
+        self._in_step = self._marked = False
         self._steps: deque[int] = deque(maxlen=15)
         self._last_dts: int | None = None
+        trusting = self._codec.is_hwaccel or self._codec.name not in REPORT_DAMAGE
+        self._holds_back = trusting and stream.container.format.name == "mpegts"
+        self._held: list[av.Packet] = []
 
-    def decode(self, packet: av.Packet) -> list[av.VideoFrame]:
+    def decode(self, packet: av.Packet, waited: float) -> list[av.VideoFrame]:
+        """When MPEG-TS breaks off, FFmpeg hands over the half frame that it has, unmarked and at once.
+
+        So where the decoder would not notice, a packet that came at once waits to see another behind it.
+        """
         if packet.stream is not self._stream or not packet.size:
             return []
-        if (self._lossy and self._follows_gap(packet) and not packet.is_keyframe) or packet.is_corrupt:
+        due, self._held = [*self._held, packet], []
+        if self._holds_back and waited < AT_ONCE_SECONDS:
+            self._held = [due.pop()]
+        return [frame for each in due for frame in self._decode(each)]
+
+    def _decode(self, packet: av.Packet) -> list[av.VideoFrame]:
+        # A parser puts the mark on the frame that it was holding, which is the one before the damage.
+        marked, self._marked = self._marked or packet.is_corrupt, packet.is_corrupt
+        if (self._lossy and self._follows_gap(packet) and not packet.is_keyframe) or marked:
             return self._lose_step()
         if not (self._in_step or packet.is_keyframe):
             return []

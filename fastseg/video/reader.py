@@ -87,10 +87,10 @@ class Reader:
         decoder = LiveDecoder(self._video, self._address.lossy) if self.live else FileDecoder(self._video)
         count = 0
         try:
-            for packet in self._packets():
+            for packet, waited in self._packets():
                 if packet.stream is self.audio and packet.size:
                     yield packet
-                for frame in decoder.decode(packet):
+                for frame in decoder.decode(packet, waited):
                     self._watchdog.suspend()
                     yield frame
                     self._watchdog.restart()
@@ -102,7 +102,8 @@ class Reader:
         if cause := decoder.shortfall(self._duration):
             raise self._address.unreadable(cause)
 
-    def _packets(self) -> Generator[av.Packet, None, None]:
+    def _packets(self) -> Generator[tuple[av.Packet, float], None, None]:
+        """Each with the seconds spent waiting since the last video packet."""
         waited, packets = 0.0, self._container.demux()
         try:
             while True:
@@ -118,11 +119,11 @@ class Reader:
                 waited += time.perf_counter() - asked
                 if packet is None:
                     continue
+                if waited * self.rate > 1 / 3:  # less may be the wait for the GIL
+                    self.caught_up_at = time.perf_counter()
+                yield packet, waited
                 if packet.stream is self._video:
-                    if waited * self.rate > 1 / 3:  # less may be the wait for the GIL
-                        self.caught_up_at = time.perf_counter()
                     waited = 0.0
-                yield packet
         finally:
             packets.close()  # type: ignore[attr-defined]  # ends the time-out, which would cut off RTSP's goodbye
 

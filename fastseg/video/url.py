@@ -1,6 +1,7 @@
 """How FFmpeg opens a URL, whose passwords go to it and nowhere else."""
 
 import contextlib
+import errno
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -84,6 +85,8 @@ class Url(Address):
                 return self.unreadable("what it sends is not a video")
             case av.EOFError():
                 return self.unreadable("it closed the connection")
+            case av.FFmpegError(errno=errno.EIO):
+                return self.unreadable("the connection broke, or the host was not found")
         return super().explain(error)
 
 

@@ -106,7 +106,7 @@ class Video(Source):
 
     def _note_outage(self, error: InputError) -> None:
         if self.error is None:
-            log.warning("%s; trying again", error)
+            log.warning("%s; trying again", str(error))  # a record would keep its traceback alive
         self.error = str(error)
         self.state = "reconnecting" if self._has_opened else "connecting"
 
