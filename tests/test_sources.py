@@ -536,6 +536,15 @@ def test_loss_never_shows_in_a_frame(codec):
         np.testing.assert_array_equal(each.content.to_ndarray(), truth[number])
 
 
+def test_an_unmarked_loss_shows_in_the_timestamps(tmp_path):
+    options = {"tune": "zerolatency", "x264-params": "keyint=10:scenecut=0"}
+    path = numbered_video(tmp_path / "a.ts", 15, setup=lambda stream: setattr(stream, "options", options))
+    with av.open(path) as container:
+        decoder = decoders.LiveDecoder(container.streams.video[0], lossy=True)
+        packets = [packet for i, packet in enumerate(container.demux()) if i not in (0, 1, 12)]
+        assert [number_of(frame) for packet in packets for frame in decoder.decode(packet, 1)] == [10, 11]
+
+
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
 def test_a_frame_that_breaks_off_is_not_shown(codec, silent, tmp_path, monkeypatch):
     def setup(stream):
