@@ -131,8 +131,9 @@ def _convolve(
     groups: int = 1,
 ) -> Tensor:
     # This form takes "no TF32" as its last argument; the public ones read a flag that all threads share.
+    # "Deterministic" keeps cuDNN's untimed choice for this call out of the plans that other code looks up.
     geometry = (stride, padding, dilation, transposed, (0, 0), groups)
-    return torch._convolution(x, weight, bias, *geometry, False, False, True, False)
+    return torch._convolution(x, weight, bias, *geometry, False, True, True, False)
 
 
 def _resize(x: Tensor, op: ops.Resize) -> Tensor:

@@ -40,6 +40,7 @@ def tuned(build: Callable[[Timed], Engine], card: Card) -> Engine:
             trial = build({**timed, **found, layer: tile})
             if _is_faster(trial, best):
                 best, found[layer] = trial, tile
+    best.clear_flag()
     if found:
         _save(card, found)
     return best

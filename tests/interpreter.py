@@ -12,9 +12,7 @@ def holds(tensor, addresses):
     )
     for size, stride in axes:
         if size != 1:
-            index, rest = np.divmod(rest, stride)
-            if index.min() < 0 or index.max() >= size:
-                return False
+            rest -= (rest // stride).clip(0, size - 1) * stride
     return not rest.any()
 
 

@@ -98,3 +98,10 @@ def tiny_fcn(classes=5):
         nn.Conv2d(8, classes, 1, bias=False),
         nn.Upsample(scale_factor=2, mode="bilinear"),
     ).eval()
+
+
+def bright():
+    """Class 1 where the picture is white, so that a mask shows its frame's number."""
+    model = nn.Conv2d(3, 2, 1, bias=False)
+    model.weight.data = torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1).repeat(1, 3, 1, 1)
+    return model

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import pickle
 import queue
@@ -15,7 +14,7 @@ import pytest
 import torch
 from cameras import number_of, numbered, wait_until
 from PIL import Image
-from support import Net, compiled, picture, tiny_fcn
+from support import Net, bright, compiled, picture, tiny_fcn
 from torch import nn
 from videos import read_video, write_video
 
@@ -26,13 +25,6 @@ from fastseg.video.frame import Frame
 from fastseg.video.segmenter import Segmenter
 
 
-def bright():
-    """Class 1 where the picture is white, so that a mask shows its frame's number."""
-    model = nn.Conv2d(3, 2, 1, bias=False)
-    model.weight.data = torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1).repeat(1, 3, 1, 1)
-    return model
-
-
 @pytest.fixture(scope="module")
 def fast():
     return fastseg.compile(bright())
@@ -40,9 +32,11 @@ def fast():
 
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
+    before = set(threading.enumerate())
     yield
-    gc.collect()
-    wait_until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("fastseg")])
+    wait_until(
+        lambda: not [t for t in set(threading.enumerate()) - before if t.name.startswith("fastseg")], 5
+    )
 
 
 @pytest.fixture

@@ -129,3 +129,11 @@ def test_extreme_weights_are_not_taken_for_a_fault(scale, hopper):
     target = fresh(hopper)
     assert torch.allclose(compiled(model, target, "auto")(x), eager(model, x), 0, 1e-7 + 2e-3 * scale)
     assert not target.trust.failed
+
+
+def test_a_pyramid_that_amplifies_rounding_is_not_taken_for_a_fault(gpu):
+    """In FP16 the two taps would cancel."""
+    model, x = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, (1, 2), bias=False)), torch.randn(1, 1, 4, 4)
+    model[0].weight.data.fill_(1e-3), model[0].bias.data.fill_(1000)
+    model[1].weight.data = torch.tensor([1.0004, -1.0]).view(1, 1, 1, 2)
+    assert error(compiled(model, fresh(gpu), "auto")(x), eager(model, x)) < 3e-3

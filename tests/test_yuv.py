@@ -13,7 +13,7 @@ from videos import read_video, write_video
 
 from fastseg import Preprocess, reference
 from fastseg.video.frame import Converter
-from fastseg.video.picture import Display
+from fastseg.video.picture import HDR, Display
 
 convert = Converter("rgb", grey=False)
 
@@ -21,7 +21,7 @@ convert = Converter("rgb", grey=False)
 def seen_by_the_model(target, frame, preprocess=None):
     """H x W x 3, in the units of a byte."""
     fast = compiled(nn.Identity(), target, preprocess=preprocess or Preprocess(mean=0, std=1, scale=1.0))
-    request = fast._frames(np.zeros(frame.shape[:2] + (3,), np.uint8), "rgb", "scores", None)[1]
+    request = fast._frames(np.zeros((8, 8, 3), np.uint8), "rgb", "scores", None)[1]
     runner = fast._frame_runner(request._replace(shape=(1, *frame.shape), dtype=frame.dtype, yuv=frame.yuv))
     (y,) = runner(frame.pack_into(torch.zeros(frame.shape, dtype=frame.dtype))[None], torch.clone)
     return y[0].permute(1, 2, 0).cpu().numpy()
@@ -110,5 +110,5 @@ def test_real_files_look_as_ffmpeg_shows_them(name):
     with av.open(SHARED / "media" / name) as video:
         decoded = next(video.decode(video=0))
     frame = convert(decoded)
-    assert bool(frame.yuv) == ("hlg" not in name)
+    assert bool(frame.yuv) == (decoded.color_trc not in HDR)
     assert np.abs(frame.rgb().astype(int) - Display().rgb(decoded)).mean() < 1.5

@@ -24,11 +24,12 @@ def profile(engine: Engine) -> dict[str, Any]:
     plan, device = engine.plan, engine.plan.target.device
     with measuring(device):
         rate, bandwidth = ceilings(device, plan.dtype)
-        times = [
-            _seconds(launch, device, not isinstance(task.node.op, ops.Foreign) or task.node.op.capturable)
-            for task, launch in zip(plan.tasks, engine.launches, strict=True)
-        ]
-    engine.clear_flag()  # a launch that adds to its skip in place grows as it repeats
+        times = []
+        for task, launch in zip(plan.tasks, engine.launches, strict=True):
+            op = task.node.op
+            with engine.trial():
+                times.append(_seconds(launch, device, not isinstance(op, ops.Foreign) or op.capturable))
+            launch()
     launches = []
     for task, seconds in zip(plan.tasks, times, strict=True):
         flops, moved = demands(task.node, plan)

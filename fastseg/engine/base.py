@@ -1,7 +1,8 @@
 """An engine that launches step by step."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -67,6 +68,14 @@ class Engine:
     def replay(self) -> None:
         """Runs on whatever input is in place, and on a GPU does not wait."""
         self._launch_all()
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Undoes what launches do inside it, such as adding to a skip in place over and over."""
+        before = self._arena.clone()
+        yield
+        self._arena.copy_(before)
+        self.clear_flag()
 
     @property
     def memory_bytes(self) -> int:

@@ -112,7 +112,10 @@ class Pipeline:
         return len(self._started) + bool(self._done) < self._segmenter.batches_at_once
 
     def _start_batch(self) -> bool:
-        """Takes the frames that are ready, of one kind, from the sources that have waited longest."""
+        """Takes the frames that are ready, of one kind, from the sources that have waited longest.
+
+        False if there is nothing to do for now.
+        """
         with self._changed:
             self._retire()
             heads = [feed.waiting[0] for feed in self._active if self._is_ready(feed)]
@@ -124,6 +127,8 @@ class Pipeline:
             if arrival.feed.drops and (ahead + len(chosen)) * self._pace > arrival.feed.interval / 2:
                 continue
             built = self._runners_for(arrival)
+            if built is None and not chosen:
+                return True  # time may have passed, so look again
             if built and (not chosen or built is runners):
                 chosen, runners = [*chosen, arrival], built
                 if len(chosen) == max(runners):

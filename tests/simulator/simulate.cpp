@@ -38,9 +38,12 @@ extern "C" const char* simulate(const char* bytes, unsigned seed) {
   const hopper::Finish& finish = job.problem.finish;
   Unfinished unfinished;
   if (!job.problem.settled) unfinished.hide(job.inputs[0]), unfinished.hide(job.inputs[1]);
-  for (int i = 0; i < finish.steps.count; ++i) unfinished.hide(finish.steps.at[i].operand);
+  const auto is_input = [&](uintptr_t data) { return data == job.inputs[0].data || data == job.inputs[1].data; };
+  for (int i = 0; i < finish.steps.count; ++i)
+    if (!is_input(finish.steps.at[i].operand.data)) unfinished.hide(finish.steps.at[i].operand);
+  if (!is_input(job.skip.data)) unfinished.hide(job.skip);
   // What is written too early is lost.
-  unfinished.hide(job.skip), unfinished.hide(job.out), unfinished.hide(finish.cells);
+  unfinished.hide(job.out), unfinished.hide(finish.cells);
   simulator::end_previous_kernel = [&] { unfinished.finish(); };
   simulator::dice.seed(seed), simulator::fault.clear();
   try {
