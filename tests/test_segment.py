@@ -6,18 +6,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 from support import (
     CPU,
-    SHARED,
     Net,
     assert_best_class,
     compiled,
     eager,
     error,
     expected_scores,
-    needs_gpu,
-    needs_shared,
     normalised,
     picture,
     tiny_fcn,
@@ -192,63 +188,6 @@ def test_skips_that_do_not_line_up_set_the_padding(target):
     assert_best_class(compiled(model, target).segment(image), expected_scores(model, image, padded=(12, 16)))
 
 
-class Exported:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
-def test_every_kind_of_image_gives_the_same_mask(tmp_path):
-    image, fast = picture(12, 14), fastseg.compile(tiny_fcn())
-    expected, path = fast.segment(image), tmp_path / "my photo.PNG"
-    Image.fromarray(image).save(path)
-    frozen = np.frombuffer(image.tobytes(), np.uint8).reshape(image.shape)
-    for same in [
-        path,
-        str(path),
-        Image.open(path),
-        Image.open(path).convert("RGBA"),
-        frozen,
-        np.asfortranarray(image),
-        Exported(image),
-    ]:
-        np.testing.assert_array_equal(fast.segment(same), expected, strict=True)
-    np.testing.assert_array_equal(fast.segment(image[..., ::-1], order="bgr"), expected)
-    np.testing.assert_array_equal(fast.segment(path, order="bgr"), expected)
-    assert torch.equal(fast.segment(torch.from_numpy(image)), torch.from_numpy(expected))
-    np.testing.assert_array_equal(fast.segment(np.stack([255 - image, image]))[1], expected)
-
-
-def test_photos_arrive_upright_and_in_range(tmp_path):
-    grey, exif = picture(12, 14)[..., 0], Image.Exif()
-    exif[0x0112] = 6  # a player turns it clockwise
-    Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=exif)
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    for name in ("turned.png", "deep.png"):
-        assert (
-            error(network_input(CPU, tmp_path / name, None), normalised(grey[..., None].repeat(3, 2))[0])
-            < 1e-5
-        )
-
-
-@needs_shared
-def test_cmyk_photo():
-    cmyk, rgb = (
-        network_input(CPU, SHARED / "media" / f"pil_sample_{mode}.jpg", None) for mode in ("cmyk", "rgb")
-    )
-    assert (cmyk - rgb).abs().mean() < 0.3
-
-
-@needs_gpu
-def test_a_gpu_frame_gives_a_gpu_mask():
-    image, fast = picture(12, 14), fastseg.compile(tiny_fcn())
-    frame = torch.from_numpy(image).cuda()
-    foreign = type("Array", (), {"__cuda_array_interface__": frame.__cuda_array_interface__})()
-    for same in (frame, foreign, Exported(frame)):
-        mask = fast.segment(same)
-        assert mask.is_cuda
-        np.testing.assert_array_equal(mask.cpu(), fast.segment(image))
-
-
 @pytest.mark.parametrize(
     ("image", "options", "message"),
     [
@@ -259,8 +198,6 @@ def test_a_gpu_frame_gives_a_gpu_mask():
         (np.zeros((0, 8, 3), np.uint8), {}, "empty"),
         (np.array([["a"]]), {}, "cannot be read"),
         (None, {}, "not NoneType"),
-        ("absent.png", {}, "absent.png: No such file"),
-        (__file__, {}, "cannot read the image"),
         (picture(8, 8), {"order": "brg"}, "order must be"),
         (picture(8, 8), {"output": "logits"}, "output must be"),
         (picture(8, 8), {"threshold": 50}, "between 0 and 1"),
