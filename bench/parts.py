@@ -38,61 +38,61 @@ REPLAYS = 10_000
 
 
 def frame_to_mask(case: Case, args: Namespace) -> Record:
-    work = _work(case)
-    result, _ = compare(work, partial(_compile, work, args), args.peers, args.seconds, args.max_autotune)
+    work = work_for(case)
+    result, _ = compare(work, partial(compiled, work, args), args.peers, args.seconds, args.max_autotune)
     return {"model": case.model, "tuned": args.tune, **result}
 
 
 def logits(case: Case, args: Namespace) -> Record:
     """`fast(x)` and torch.compile's network alone, on a tensor in the peer's precision and layout."""
-    work = _work(case)
+    work = work_for(case)
     x, expected = work.to_input(work.frames).to(DTYPE), work.expected()
     torch.compiler.reset()
     with measuring(DEVICE):
-        calls = {"fastseg": partial(_compile(work, args), x)}
+        calls = {"fastseg": partial(compiled(work, args), x)}
         for setup in peers.setups("torch.compile", DEVICE, args.max_autotune):
             if not setup.last_resort:
                 calls[setup.settings] = setup.build(work.network(DTYPE), x)
         for name, call in calls.items():
             if not expected.check(work.to_mask(call()), DTYPE)[1]:
                 raise fastseg.FastsegError(f"the output of {name!r} is wrong")
-    times = _medians(calls, args)
+    times = medians(calls, args)
     return {"fastseg": times.pop("fastseg"), "torch.compile": min(times.values())}
 
 
 def overheads(case: Case, args: Namespace) -> Record:
-    work = _work(case)
-    checked, unchecked = _compile(work, args), _compile(work, args, precision="fp16")
+    work = work_for(case)
+    checked, unchecked = compiled(work, args), compiled(work, args, precision="fp16")
     calls = {
         "auto": partial(checked.segment, work.frames),
         "fp16": partial(unchecked.segment, work.frames),
         "replay": checked.engine(work.frames).replay,
     }
-    return _medians(calls, args)
+    return medians(calls, args)
 
 
 def from_host(case: Case, args: Namespace) -> Record:
-    work = _work(case)
-    fast, frame = _compile(work, args), work.frames[0]
+    work = work_for(case)
+    fast, frame = compiled(work, args), work.frames[0]
     frames = {"numpy": frame.cpu().numpy(), "device": frame}
-    return _medians({name: partial(fast.segment, frame) for name, frame in frames.items()}, args)
+    return medians({name: partial(fast.segment, frame) for name, frame in frames.items()}, args)
 
 
 def repeats(case: Case, args: Namespace) -> Record:
-    work = _work(case)
-    fast = _compile(work, args)
+    work = work_for(case)
+    fast = compiled(work, args)
     first = fast.segment(work.frames)
     same = sum(torch.equal(fast.segment(work.frames), first) for _ in range(REPLAYS))
     return {"replays": REPLAYS, "different": REPLAYS - same}
 
 
 def interfaces(case: Case, args: Namespace) -> Record:
-    work = _work(case)
-    fast, network, eager = _compile(work, args), work.network(DTYPE), _eager_on_host(work)
+    work = work_for(case)
+    fast, network, eager = compiled(work, args), work.network(DTYPE), _eager_on_host(work)
     x, frames = work.to_input(work.frames).to(DTYPE), work.frames.cpu().numpy()
     return {
-        "fast(x)": _medians({"fastseg": partial(fast, x), "eager": partial(network, x)}, args),
-        "NumPy to NumPy": _medians(
+        "fast(x)": medians({"fastseg": partial(fast, x), "eager": partial(network, x)}, args),
+        "NumPy to NumPy": medians(
             {"fastseg": partial(fast.segment, frames), "eager": partial(eager, frames)}, args
         ),
     }
@@ -100,15 +100,15 @@ def interfaces(case: Case, args: Namespace) -> Record:
 
 def stream(case: Case, args: Namespace) -> Record:
     """The example clip from its file to NumPy masks, against a loop of PyAV and eager."""
-    work = _work(case)
-    fast, eager = _compile(work, args), _eager_on_host(work)
+    work = work_for(case)
+    fast, eager = compiled(work, args), _eager_on_host(work)
 
     def usual_loop() -> list[np.ndarray]:
         with av.open(CLIP) as video:
             return [eager(frame.to_ndarray(format="rgb24")[None]) for frame in video.decode(video=0)]
 
     calls = {"fastseg": lambda: [result.mask for result in fast.stream(CLIP)], "eager": usual_loop}
-    return {"stream": _medians(calls, args)}
+    return {"stream": medians(calls, args)}
 
 
 def startup(case: Case, args: Namespace) -> Record:
@@ -126,7 +126,7 @@ def rehearse(case: Case) -> None:
     from torch._inductor import config
 
     config.compile_threads = 1
-    work = _work(case)
+    work = work_for(case)
     fastseg.compile(work.model, work.frames, device=DEVICE)
     with torch.no_grad():
         peers.torch_compile(work.module(DTYPE), work.frames, graph=False)
@@ -160,7 +160,7 @@ def _picture() -> Image.Image:
         return next(video.decode(video=0)).to_image()
 
 
-def _work(case: Case) -> Work:
+def work_for(case: Case) -> Work:
     trained = case.model == "example"
     model = load_model(str(STREET / "pan"))[0].eval() if trained else suite.build(case.model)
     frames = pictures.frames(Shape(case.batch, 3, case.height, case.width), _picture())
@@ -171,7 +171,7 @@ def _work(case: Case) -> Work:
     return work
 
 
-def _compile(work: Work, args: Namespace, precision: str = "auto") -> fastseg.CompiledModel:
+def compiled(work: Work, args: Namespace, precision: str = "auto") -> fastseg.CompiledModel:
     return fastseg.compile(work.model, device=DEVICE, precision=precision, strict=True, tune=args.tune)
 
 
@@ -180,7 +180,7 @@ def _eager_on_host(work: Work) -> Callable[[np.ndarray], np.ndarray]:
     return lambda frames: module(torch.from_numpy(frames).to(DEVICE)).cpu().numpy()
 
 
-def _medians(calls: Mapping[str, Callable[[], object]], args: Namespace) -> dict[str, float]:
+def medians(calls: Mapping[str, Callable[[], object]], args: Namespace) -> dict[str, float]:
     """In milliseconds."""
     with measuring(DEVICE):
         for call in calls.values():

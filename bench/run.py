@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from argparse import Namespace
+from collections import ChainMap
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
@@ -15,7 +16,8 @@ from pathlib import Path
 
 import parts
 import targets
-from parts import DEVICE, ON_GPU, PARTS
+import video
+from parts import DEVICE, ON_GPU
 from suite import Case
 
 from fastseg.bench import chart, files
@@ -23,6 +25,8 @@ from fastseg.bench.comparison import Record, machine
 from fastseg.cli.arguments import TUNE, Parser, add_timing, count
 from fastseg.errors import FastsegError, InputError, one_line
 from fastseg.target import Target
+
+PARTS = ChainMap(video.PARTS, parts.PARTS)
 
 
 def parser() -> Parser:

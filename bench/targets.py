@@ -1,4 +1,4 @@
-"""The benchmark's figures beside their targets, which are for an H100."""
+"""The benchmark's figures beside their targets, which are for an H100 unless they say otherwise."""
 
 import operator
 import statistics
@@ -16,6 +16,7 @@ BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 MEAN, EACH_PAN, EACH_CASE = ("at least", 2.0), ("at least", 2.0), ("at least", 1.3)
 LARGE = ("at least", 1.0)  # at 4K, at batch 8 and for `fast(x)`
 OTHER_SIZES = 0.9  # of the suite's targets
+FLAT_MIB = 4  # a leak of 50 bytes a frame, or of 50 KB a stream, is more
 GROUPS = {"suite": suite.SUITE, "sizes": suite.OTHER_SIZES}
 
 
@@ -24,10 +25,11 @@ class Figure(NamedTuple):
     value: float
     unit: str
     target: tuple[str, float] | None = None
+    on_any_machine: bool = False  # whether the target holds without a GPU
 
 
 def figures(results: Record) -> list[Record]:
-    """`met` is None where there is no target, and on a CPU."""
+    """`met` is None where there is no target, and for an H100's target on a CPU."""
     found = []
     for part, cases in results["parts"].items():
         measured = _measured(cases)
@@ -35,7 +37,7 @@ def figures(results: Record) -> list[Record]:
             (case, figure) for case, record in measured.items() for figure in _of_case(part, case, record)
         ]
         for case, figure in [*((None, mean) for mean in _means(part, measured)), *each]:
-            judged = figure.target and results["machine"]["gpu"]
+            judged = figure.target and (results["machine"]["gpu"] or figure.on_any_machine)
             met = BOUNDS[figure.target[0]](figure.value, figure.target[1]) if judged else None
             found.append({"part": part, "case": case, **figure._asdict(), "met": met})
     return found
@@ -74,7 +76,7 @@ def markdown(results: Record) -> str:
     ]
     blocks = [
         "{device}, Python {python}, torch {torch}, fastseg {fastseg}.".format(**machine)
-        + ("" if machine["gpu"] else " The targets are for an H100, so none is judged here."),
+        + ("" if machine["gpu"] else " The targets for an H100 are not judged here."),
         _table(["Part", "Case", "Figure", "Measured", "Target", "Met"], rows),
         *_latencies([result for part in results["parts"] for result in comparisons(results, part)]),
         "\n".join(f"- {line}" for line in problems(results)),
@@ -136,6 +138,30 @@ def _of_case(part: str, case: str, record: Record) -> Iterator[Figure]:
         case "interfaces" | "stream":
             for interface, times in record.items():
                 yield from (Figure(f"{interface}: {name}", time, " ms") for name, time in times.items())
+        case "file":
+            usual = f"OpenCV and {record['peer']}"
+            yield Figure("File to mask: fastseg", record["fastseg"], " frames/s")
+            yield Figure(f"File to mask: {usual}", record["usual"], " frames/s")
+            yield Figure(f"Speed over {usual}", record["fastseg"] / record["usual"], "x", ("at least", 3))
+            yield Figure("Pixels on which their first masks agree", 100 * record["agreement"], "%")
+        case "camera" | "cameras":
+            alone, of = part == "camera", f"of {record['results']:,} results"
+            latency_target = ("under", 1) if alone else None
+            yield Figure(f"Decoded frame to mask, median {of}", record["median_ms"], " ms")
+            yield Figure(f"Decoded frame to mask, p99 {of}", record["p99_ms"], " ms", latency_target)
+            cameras = "one camera" if alone else f"{record['cameras']} cameras"
+            yield Figure(f"Frames dropped from {cameras}", record["dropped"], "", ("at most", 0))
+            yield Figure("The slowest camera's masks", record["slowest_fps"], " frames/s", ("at least", 29.9))
+        case "around":
+            yield Figure("On the CPU, the network alone", record["network"], " ms")
+            yield Figure("What the rest of a stream adds", 100 * record["added"], "%", ("at most", 10), True)
+        case "soak":
+            for span, grown in record.items():
+                memory, threads = grown["resident_mib"], grown["threads"]
+                yield Figure(
+                    f"Resident memory gained over {span}", memory, " MiB", ("at most", FLAT_MIB), True
+                )
+                yield Figure(f"Threads gained over {span}", threads, "", ("at most", 0), True)
         case "startup":
             for cache, sizes in record["sizes"].items():
                 first, *further = sizes.values()
