@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 from torch import Tensor
 
 from fastseg.arrays import as_tensor
@@ -71,11 +71,19 @@ def _load(source: str | os.PathLike[str] | Image.Image) -> Image.Image:
         # Given a name, Pillow maps a plain TIFF into memory, and garbles one that lies on its side.
         with open(source, "rb") as file:
             image = Image.open(file)
+            _widen_transparent_grey(image)
             image.load()
             return image
     except Exception as error:  # each of Pillow's readers has its own ways to fail
         name = str(getattr(source, "filename", "") if isinstance(source, Image.Image) else source)
         raise InputError(f"cannot read the image {name}".strip() + f": {_cause(error, name)}") from error
+
+
+def _widen_transparent_grey(image: ImageFile.ImageFile) -> None:
+    """Pillow widens a PNG's 2-bit and 4-bit greys to 8 bits, but not the one that is transparent."""
+    white = {"L;2": 3, "L;4": 15}.get(str(image.tile[0][3])) if image.format == "PNG" else None
+    if white and image.info.get("transparency", 255) <= white:
+        image.info["transparency"] *= 255 // white
 
 
 def _cause(error: Exception, name: str) -> str:

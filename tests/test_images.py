@@ -193,6 +193,11 @@ def test_a_transparent_colour_is_white(save):
     assert_shows(save(RGB, transparency=tuple(RGB[0, 0].tolist())), np.where(hidden, 255, RGB))
 
 
+def test_a_transparent_grey_of_2_bits(tmp_path):
+    (tmp_path / "four.png").write_bytes(png(4, 1, 2, 0, np.uint8([[0b00_01_10_11]]), b"tRNS\0\1"))
+    assert_shows(tmp_path / "four.png", np.array([[0, 255, 170, 255]]))
+
+
 @pytest.mark.parametrize("suffix", ["jpg", "tif"])
 def test_cmyk(suffix, save):
     inks, options = picture(12, 14, 4), {"quality": 100} if suffix == "jpg" else {}
