@@ -1,10 +1,11 @@
-"""Segments frames that a pycuda kernel draws, and reads each mask in pycuda. Neither leaves the GPU.
+"""Segments frames that a pycuda kernel has written, and reads each mask in pycuda, all on the GPU.
 
 Needs a GPU, nvcc on the PATH, and `pip install ".[pycuda]"`.
 """
 
 from pathlib import Path
 
+import av
 import numpy as np
 import pycuda.driver as cuda
 import torch
@@ -14,26 +15,23 @@ from pycuda.elementwise import ElementwiseKernel
 import fastseg
 from fastseg.models.loading import load_model
 
-HEIGHT, WIDTH = 352, 640
-SKY = 0
-DRAW = """
-    const unsigned char sky[] = {150, 190, 240}, ground[] = {90, 90, 90};
-    frame[i] = (i < horizon ? sky : ground)[i % 3];
-"""
+STREET = Path(__file__).parent / "street"
+ROAD = 3
 
 
 def main() -> None:
-    model, _ = load_model(str(Path(__file__).parent / "street" / "pan"))
+    model, _ = load_model(str(STREET / "pan"))
     fast = fastseg.compile(model, device="cuda:0")
-    draw = ElementwiseKernel("unsigned char *frame, int horizon", DRAW)
-    frame = gpuarray.empty((HEIGHT, WIDTH, 3), np.uint8)
-    for rows in (80, 160, 240):
-        draw(frame, np.int32(rows * WIDTH * 3))
-        mask = fast.segment(frame)  # waits for `draw`, and gives a tensor on the same GPU
-        sky = (mask == SKY).int()
-        torch.cuda.current_stream().synchronize()  # pycuda cannot wait for one of torch's streams
-        shared = gpuarray.GPUArray(tuple(sky.shape), np.int32, gpudata=sky.data_ptr(), base=sky)
-        print(f"{rows} blue rows: {gpuarray.sum(shared).get() / shared.size:.0%} sky")
+    brighten = ElementwiseKernel("unsigned char *frame", "frame[i] = min(frame[i] + 20, 255)")
+    with av.open(STREET / "street.mp4") as video:
+        for index, picture in enumerate(video.decode(video=0)):
+            frame = gpuarray.to_gpu(picture.to_ndarray(format="rgb24").copy())  # or from a capture card
+            brighten(frame)
+            mask = fast.segment(frame)  # waits for `brighten`, and gives a tensor on the same GPU
+            road = (mask == ROAD).int()
+            torch.cuda.current_stream().synchronize()  # pycuda cannot wait for one of torch's streams
+            shared = gpuarray.GPUArray(tuple(road.shape), np.int32, gpudata=road.data_ptr(), base=road)
+            print(f"frame {index}: {gpuarray.sum(shared).get() / shared.size:.0%} road")
 
 
 if __name__ == "__main__":

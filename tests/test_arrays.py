@@ -219,5 +219,5 @@ def test_pycuda_shares_the_context_or_is_refused():
 def test_the_pycuda_example():
     done = python_with_pycuda(ROOT / "examples" / "pycuda_frames.py")
     assert done.returncode == 0, done.stderr
-    low, middle, high = (int(line.split()[-2].rstrip("%")) for line in done.stdout.splitlines())
-    assert low < middle < high
+    shares = [int(line.split()[-2].rstrip("%")) for line in done.stdout.splitlines()]
+    assert len(shares) == 120 and 10 < min(shares) <= max(shares) < 60
