@@ -1,6 +1,7 @@
 """The benchmark's video parts, on a small model and clip. No result depends on how long anything takes."""
 
 import contextlib
+import copy
 import itertools
 import json
 import mmap
@@ -30,9 +31,8 @@ def measure(monkeypatch):
     brief = {"WARM_UP_SECONDS": 0, "LIVE_SECONDS": 0.1, "SOAK_FRAMES": 130, "SOAK_STREAMS": 2}
     for name, value in (small | brief).items():
         monkeypatch.setattr(video, name, value)
-    monkeypatch.setattr(
-        suite, "build", lambda _: nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 4, 1))
-    )
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 4, 1))
+    monkeypatch.setattr(suite, "build", lambda _: copy.deepcopy(model))
     monkeypatch.setattr(peers, "setups", lambda *_: [peers.Setup("a stand-in", partial)])
     args = run.parser().parse_args(["--seconds", "0.01", "--peers", "eager"])
     return lambda name: json.loads(json.dumps(run.PARTS[name].measure(CASE, args)))
@@ -44,10 +44,11 @@ def verdicts(gpu, **records):
     return [figure["met"] for figure in figures if figure["target"]]
 
 
-def test_the_usual_loop_gives_nearly_our_mask(measure):
+def test_the_usual_loop_gives_nearly_our_mask(measure, monkeypatch):
     pytest.importorskip("cv2", reason="needs OpenCV, of the `bench` extra")
+    monkeypatch.setattr(video, "NETWORK_SIZE", (CASE.height, CASE.width))
     record = measure("file")
-    assert record["agreement"] > 0.75
+    assert record["agreement"] > 0.8
     assert verdicts(False, file=record) == [None]
 
 
