@@ -13,12 +13,17 @@ struct Deconv {
 };
 
 struct MaskJob {
+  static constexpr int kRun = 8, kMostTaps = 8;
+
   Image scores, mask;
   Taps rows, columns;
   Deconv deconv;
   int classes;
   bool per_class;  // one 0 or 1 for each class, set above `threshold`; otherwise the best class's id
   float threshold;
+  // For an enlargement of two or more with at most kMostTaps on each axis, `columns` may describe runs of
+  // kRun pixels instead of single ones, with weights of [run][tap][pixel].
+  bool in_runs;
 };
 
 // A source adds `weight` times the scores of `lanes` classes, from class c on, at one pixel.
@@ -129,60 +134,107 @@ struct MaskPixel {
   }
 };
 
-// Where all the coarse pixels that a pixel blends have one winner, it is the pixel's too, since no weight
-// is negative. The others are listed first, so that they are blended side by side in full warps.
-template <class Source, int Count>
+// An enlargement, in runs of eight pixels. Where all the coarse pixels under a run have one winner, it is the
+// run's too, since no weight is negative. The other runs are listed first, so that they fill whole warps.
+template <class Source>
 struct MaskTile {
-  static constexpr int kThreads = 256, kRows = 16, kColumns = 64, kMostWinners = 2 * kRows * kColumns;
+  static constexpr int kRun = MaskJob::kRun, kRows = 16, kRuns = 16, kThreads = kRows * kRuns;
+  static constexpr int kMostWinners = (kRows / 2 + 2 * MaskJob::kMostTaps) * (kRuns * kRun / 2 + 2 * MaskJob::kMostTaps);
+  using Ids = Pack<int, kRun>;
   struct Shared {
-    int winners[kMostWinners], mixed_count;
-    uint16_t mixed[kRows * kColumns];
+    int winners[kMostWinners], mixed[kThreads], mixed_count;
   };
 
-  MaskPixel<Source, Count> pixel;
+  MaskPixel<Source, 0> pixel;
 
-  FASTSEG_PIXEL int down() const { return (pixel.job.mask.height + kRows - 1) / kRows; }
-  FASTSEG_PIXEL int across() const { return (pixel.job.mask.width + kColumns - 1) / kColumns; }
+  FASTSEG_PIXEL int down() const { return (pixel.job.rows.size + kRows - 1) / kRows; }
+  FASTSEG_PIXEL int across() const { return (pixel.job.columns.size + kRuns - 1) / kRuns; }
 
-  // Whether the mask is enough of an enlargement to gain, and for a tile's winners to fit.
-  bool suits() const {
+  // Each coarse column is blended downwards once, and then serves all eight pixels.
+  FASTSEG_PIXEL Ids blend(int n, int y, int run) const {
     const MaskJob& job = pixel.job;
-    return !job.per_class && job.mask.height >= 2 * job.scores.height && job.mask.width >= 2 * job.scores.width &&
-           (kRows + pixel.rows()) * (kColumns + pixel.columns()) <= kMostWinners;
+    const int top = job.rows.first(y), left = job.columns.first(run);
+    const float* table = reinterpret_cast<const float*>(job.columns.weights) + int64_t{run} * job.columns.count * kRun;
+    Ids ids{};
+    float best[kRun];
+    for (float& score : best) score = -INFINITY;
+    for (int c = 0; c < job.classes; c += Source::lanes) {
+      float sums[Source::lanes][kRun] = {};
+      FASTSEG_ROLLED
+      for (int s = 0; s < job.columns.count; ++s) {
+        float column[Source::lanes] = {};
+        for (int r = 0; r < job.rows.count; ++r) Source::add(job, n, top + r, left + s, c, job.rows.weight(y, r), column);
+        const Pack<float, kRun> weights = load<kRun>(table + s * kRun);
+        FASTSEG_UNROLL
+        for (int i = 0; i < Source::lanes; ++i) {
+          FASTSEG_LANES
+          for (int x = 0; x < kRun; ++x) sums[i][x] += column[i] * weights.lane[x];
+        }
+      }
+      FASTSEG_UNROLL
+      for (int i = 0; i < Source::lanes; ++i) {
+        if (c + i >= job.classes) break;
+        FASTSEG_LANES
+        for (int x = 0; x < kRun; ++x) {
+          const bool better = sums[i][x] > best[x];
+          ids.lane[x] = better ? c + i : ids.lane[x];
+          best[x] = better ? sums[i][x] : best[x];
+        }
+      }
+    }
+    return ids;
+  }
+
+  FASTSEG_PIXEL void write(int n, int y, int run, const Ids& ids) const {
+    const Image& mask = pixel.job.mask;
+    if (mask.type == Type::uint8 && mask.width % kRun == 0) {
+      Pack<uint8_t, kRun> bytes;
+      FASTSEG_UNROLL
+      for (int x = 0; x < kRun; ++x) bytes.lane[x] = static_cast<uint8_t>(ids.lane[x]);
+      *reinterpret_cast<Pack<uint8_t, kRun>*>(mask.at<uint8_t>(n, y, run * kRun)) = bytes;
+      return;
+    }
+    FASTSEG_UNROLL
+    for (int x = 0; x < kRun; ++x)
+      if (run * kRun + x < mask.width) pixel.write(n, y, run * kRun + x, ids.lane[x]);
   }
 
   template <class Team>
   FASTSEG_PIXEL void operator()(unsigned index, Shared& shared, Team team) const {
     const MaskJob& job = pixel.job;
-    const int n = index / across() / down(), y0 = index / across() % down() * kRows, x0 = index % across() * kColumns;
-    const int top = job.rows.first(y0), left = job.columns.first(x0);
-    const int height = job.rows.first(least(y0 + kRows, job.mask.height) - 1) + pixel.rows() - top;
-    const int width = job.columns.first(least(x0 + kColumns, job.mask.width) - 1) + pixel.columns() - left;
+    const Taps &rows = job.rows, &runs = job.columns;
+    const int n = index / across() / down(), y0 = index / across() % down() * kRows, run0 = index % across() * kRuns;
+    const int top = rows.first(y0), height = rows.first(least(y0 + kRows, rows.size) - 1) + rows.count - top;
+    const int left = runs.first(run0), width = runs.first(least(run0 + kRuns, runs.size) - 1) + runs.count - left;
     team.each(height * width, [&](unsigned i) {
       if (i == 0) shared.mixed_count = 0;
       const int y = top + i / width, x = left + i % width;
       shared.winners[i] = pixel.best_class([&](int c, float* sum) { Source::add(job, n, y, x, c, 1, sum); });
     });
-    team.each(kRows * kColumns, [&](unsigned i) {
-      const int y = y0 + i / kColumns, x = x0 + i % kColumns;
-      if (!job.mask.has(y, x)) return;
-      const int* winners = shared.winners + (job.rows.first(y) - top) * width + job.columns.first(x) - left;
+    team.each(kThreads, [&](unsigned i) {
+      const int y = y0 + i / kRuns, run = run0 + i % kRuns;
+      if (y >= rows.size || run >= runs.size) return;
+      const int* winners = shared.winners + (rows.first(y) - top) * width + runs.first(run) - left;
+      const int id = winners[0];
       bool same = true;
-      for (int r = 0; r < pixel.rows(); ++r)
-        for (int s = 0; s < pixel.columns(); ++s) same &= winners[r * width + s] == winners[0];
-      if (same) pixel.write(n, y, x, winners[0]);
+      for (int r = 0; r < rows.count && same; ++r)
+        for (int s = 0; s < runs.count; ++s) same &= winners[r * width + s] == id;
+      if (same) write(n, y, run, {{id, id, id, id, id, id, id, id}});
       else shared.mixed[team.claim(shared.mixed_count)] = i;
     });
-    team.each(shared.mixed_count,
-              [&](int i) { pixel(n, y0 + shared.mixed[i] / kColumns, x0 + shared.mixed[i] % kColumns); });
+    team.each(shared.mixed_count, [&](int i) {
+      const int y = y0 + shared.mixed[i] / kRuns, run = run0 + shared.mixed[i] % kRuns;
+      write(n, y, run, blend(n, y, run));
+    });
   }
 };
 
-template <class Source, int Count, class Each>
+template <class Source, class Each>
 void dispatch_stored(const MaskJob& job, Each each) {
-  const MaskTile<Source, Count> tile{{job}};
-  tile.suits() ? each.block(tile, job.mask.batch * tile.down() * tile.across())
-               : each.pixel(tile.pixel, job.mask.batch, job.mask.height, job.mask.width);
+  const auto run = [&](auto pixel) { each.pixel(pixel, job.mask.batch, job.mask.height, job.mask.width); };
+  const MaskTile<Source> tile{{job}};
+  if (job.in_runs) return each.block(tile, job.mask.batch * tile.down() * tile.across());
+  job.rows.count == 2 && job.columns.count == 2 ? run(MaskPixel<Source, 2>{job}) : run(tile.pixel);
 }
 
 template <class T, class Each>
@@ -195,11 +247,8 @@ void dispatch_scores(const MaskJob& job, Each each) {
     if (job.deconv.pitch == 24) return run(MaskPixel<DeconvolvedScores<T, 24>, 0>{job});
     return run(MaskPixel<DeconvolvedScores<T, 32>, 0>{job});
   }
-  using Wide = StoredScores<T, 8>;
-  using Narrow = StoredScores<T, 4>;
-  const bool bilinear = job.rows.count == 2 && job.columns.count == 2;
-  if (job.scores.pitch % 8 == 0) return bilinear ? dispatch_stored<Wide, 2>(job, each) : dispatch_stored<Wide, 0>(job, each);
-  return bilinear ? dispatch_stored<Narrow, 2>(job, each) : dispatch_stored<Narrow, 0>(job, each);
+  job.classes > 4 ? dispatch_stored<StoredScores<T, 8>>(job, each)
+                  : dispatch_stored<StoredScores<T, 4>>(job, each);
 }
 
 template <class Each>

@@ -57,6 +57,8 @@ class PreprocessJob:
     ) -> None: ...
 
 class MaskJob:
+    run: ClassVar[int]
+    most_taps: ClassVar[int]
     def __init__(
         self,
         scores: Image,
@@ -67,6 +69,7 @@ class MaskJob:
         classes: int,
         per_class: bool,
         threshold: float,
+        in_runs: bool,
         /,
     ) -> None: ...
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fastseg.arrays import refuse_second_context
 from fastseg.errors import InputError, one_line
 from fastseg.extension import native
 
@@ -54,6 +55,7 @@ class Target:
             raise InputError(f"fastseg runs on 'cpu' and 'cuda', not on '{device}'")
         if (device.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
             raise InputError(f"the device '{device}' is not available; `fastseg doctor` says why")
+        refuse_second_context()
         index = torch.cuda.current_device() if device.index is None else device.index
         with torch.cuda.device(index):
             found = torch.cuda.get_device_properties(index)

@@ -80,14 +80,20 @@ class Taps(NamedTuple):
             self.source_index[later.source_index].reshape(len(weight), -1), weight.reshape(len(weight), -1)
         )
 
-    def banded(self) -> tuple[Tensor, Tensor]:
-        """For each output, the first of a run of inputs, and their weights. No run leaves the input."""
-        first = self.source_index.min(1)
-        count = int((self.source_index.max(1) - first).max()) + 1
-        first = np.minimum(first, self.source_index.max() + 1 - count)
-        weight = np.zeros((len(first), count), np.float32)
-        np.add.at(weight, (np.arange(len(first))[:, None], self.source_index - first[:, None]), self.weight)
-        return torch.from_numpy(first.astype(np.int32)), torch.from_numpy(weight)
+    def banded(self, run: int = 1) -> tuple[Tensor, Tensor]:
+        """For each run of outputs, the first of some inputs in a row, and their [input, output] weights.
+
+        No band leaves the input.
+        """
+        index, weights = (np.pad(x, ((0, -len(x) % run), (0, 0)), "edge") for x in self)
+        index, weights = (x.reshape(-1, run, x.shape[1]) for x in (index, weights))
+        first = index.min((1, 2))
+        count = int((index.max((1, 2)) - first).max()) + 1
+        first = np.minimum(first, index.max() + 1 - count)
+        band = np.zeros((len(first), count, run), np.float32)
+        which, output, _ = np.indices(index.shape, sparse=True)
+        np.add.at(band, (which, index - first[:, None, None], output), weights)
+        return torch.from_numpy(first.astype(np.int32)), torch.from_numpy(band)
 
 
 def phases(op: ops.Deconv) -> Tensor:

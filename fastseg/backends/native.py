@@ -79,14 +79,13 @@ class NativeBackend(Backend):
             tables.append(table.to(self.target.device))
             return tables[-1].data_ptr()
 
-        def banded(taps: Taps) -> native.Taps:
-            starts, weights = taps.banded()
-            return native.Taps(address(starts), address(weights), *weights.shape)
+        def table(starts: Tensor, weights: Tensor) -> native.Taps:
+            return native.Taps(address(starts), address(weights), *weights.shape[:2])
 
         source, out = (extension.image(memory.buffers[value].data, value.shape.c) for value in (x, node))
         if isinstance(op, ops.Normalise):
             rows, columns = (
-                banded(Taps.resize(_picture_size(node)[i], op.size[i], op.antialias)) for i in (0, 1)
+                table(*Taps.resize(_picture_size(node)[i], op.size[i], op.antialias).banded()) for i in (0, 1)
             )
             gain, offset = (address(torch.tensor(v, dtype=torch.float32)) for v in (op.gain, op.offset))
             overflow = extension.address(memory.overflow)
@@ -105,10 +104,13 @@ class NativeBackend(Backend):
             )
         else:
             assert isinstance(op, ops.Mask)
-            rows, columns = (banded(_mask_taps(node, op, axis)) for axis in (0, 1))
+            down, across = (_mask_taps(node, op, axis) for axis in (0, 1))
+            bands = down.banded(), across.banded(native.MaskJob.run)
+            in_runs = _enlarges(node, op) and all(band.shape[1] <= native.MaskJob.most_taps for _, band in bands)
+            rows, columns = table(*bands[0]), table(*(bands[1] if in_runs else across.banded()))
             deconv = self._deconv(op.upsample) if isinstance(op.upsample, ops.Deconv) else native.Deconv()
             job = native.MaskJob(
-                source, out, rows, columns, deconv, op.classes, op.threshold is not None, op.threshold or 0
+                source, out, rows, columns, deconv, op.classes, op.threshold is not None, op.threshold or 0, in_runs
             )
         return Job(job, self, tables)
 
@@ -129,6 +131,12 @@ def _picture_size(node: Node) -> tuple[int, int]:
     return (
         node.op.yuv.upright if isinstance(node.op, ops.Normalise) and node.op.yuv else node.inputs[0].shape.hw
     )
+
+
+def _enlarges(node: Node, op: ops.Mask) -> bool:
+    """Whether the mask holds class ids, and has at least two pixels for each stored one on both axes."""
+    twice = all(side >= 2 * coarse for side, coarse in zip(node.shape.hw, node.inputs[0].shape.hw, strict=True))
+    return twice and op.threshold is None and not isinstance(op.upsample, ops.Deconv)
 
 
 def _mask_taps(node: Node, op: ops.Mask, axis: int) -> Taps:
