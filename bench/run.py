@@ -18,7 +18,8 @@ import targets
 from parts import DEVICE, ON_GPU, PARTS
 from suite import Case
 
-from fastseg.bench import chart, files
+from fastseg import files
+from fastseg.bench import chart
 from fastseg.bench.comparison import Record, machine
 from fastseg.cli.arguments import TUNE, Parser, add_timing, count
 from fastseg.errors import FastsegError, InputError, one_line

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +11,9 @@ from typing import TypeAlias
 
 import torch
 
-from fastseg import __version__
+from fastseg import __version__, files
 from fastseg.engine import Engine
-from fastseg.errors import one_line
+from fastseg.errors import OutputError
 from fastseg.target import Card
 
 Timed: TypeAlias = Mapping[str, Sequence[int]]
@@ -75,10 +74,7 @@ def _load(card: Card) -> dict[str, Sequence[int]]:
 def _save(card: Card, found: Timed) -> None:
     path = _path(card)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            whole = Path(folder, path.name)
-            whole.write_text(json.dumps({**_load(card), **found}, indent=0))
-            whole.replace(path)
-    except OSError as error:
-        log.warning("The timed tiles cannot be kept in %s: %s", path, one_line(error))
+        files.make_folder_for(path)
+        files.write(path, json.dumps({**_load(card), **found}, indent=0).encode())
+    except OutputError as error:
+        log.warning("The timed tiles cannot be kept: %s", error)

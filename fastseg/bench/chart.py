@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastseg.bench import files
+from fastseg import files
 from fastseg.bench.report import Record, number, subject
 from fastseg.errors import OutputError, one_line
 

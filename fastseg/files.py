@@ -1,0 +1,56 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from fastseg.errors import OutputError, one_line
+
+
+class Draft:
+    """A new hidden file at `self.path`, beside `final` or what that links to, until it is published."""
+
+    def __init__(self, final: Path) -> None:
+        self._name, self._final = final, Path(os.path.realpath(final))
+        self.path = self._final.parent / f".fastseg-{secrets.token_hex(4)}.partial"
+        with reporting(final):
+            if final.exists() and not (final.is_file() and os.access(final, os.W_OK)):
+                raise unwritable(final, "it is read-only" if final.is_file() else "it is not a file")
+            self.path.touch(exist_ok=False)
+
+    def publish(self) -> None:
+        with reporting(self._name):
+            self.path.replace(self._final)
+
+    def close(self) -> None:
+        """Removes the draft, unless it was published."""
+        self.path.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    Draft(path).close()
+
+
+def write(path: Path, content: bytes) -> None:
+    with contextlib.closing(Draft(path)) as draft, reporting(path):
+        draft.path.write_bytes(content)
+        draft.publish()
+
+
+def make_folder_for(path: Path) -> None:
+    with reporting(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
+def reporting(name: Path | str, *library_errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, *library_errors) as error:
+        raise unwritable(name, getattr(error, "strerror", None) or one_line(error)) from error
+
+
+def unwritable(name: Path | str, cause: str) -> OutputError:
+    return OutputError(f"cannot write {name}: {cause}")
