@@ -46,9 +46,10 @@ def make_folder_for(path: Path) -> None:
 
 @contextlib.contextmanager
 def reporting(name: Path | str, *library_errors: type[Exception]) -> Iterator[None]:
+    errors = (OSError, *library_errors)
     try:
         yield
-    except (OSError, *library_errors) as error:
+    except errors as error:
         raise unwritable(name, getattr(error, "strerror", None) or one_line(error)) from error
 
 

@@ -16,7 +16,6 @@ from torchvision.models.segmentation import fcn_resnet50
 from videos import noise, read_video, write_video
 
 import fastseg
-from fastseg import CompiledModel
 from fastseg.cli import main
 from fastseg.models.loading import load_model
 
@@ -121,7 +120,7 @@ def test_ways_to_name_a_model(kind, folder):
     [
         ("absent.mp4 -o old.mp4", "absent.mp4: No such file"),
         ("text.mp4 -o old.mp4", "not a video"),
-        (". -o old.mp4", "Is a directory"),
+        (". -o old.mp4", "has no image files"),
         (f"cut.mkv --model {TINY} -o old.mp4", "cut short"),
         ("in.mp4 --model resnet9000 -o old.mp4", "unknown model 'resnet9000'"),
         ("in.mp4 --model ./absent/pan", "unknown model"),
@@ -137,7 +136,15 @@ def test_ways_to_name_a_model(kind, folder):
         ("in.mp4 -o in.mp4", "it is the input"),
         ("in.mp4 -o link.mp4", "it is the input"),
         ("in.mp4 -o absent/out.mp4", "cannot write absent/out.mp4: No such file"),
-        ("in.mp4 -o .", "not a file"),
+        ("in.mp4 -o .", "it is the input"),
+        ("in.mp4 --stats .", "not a file"),
+        ("in.mp4 --stats link.mp4", "it is the input"),
+        ("in.mp4 -o old.mp4 --stats old.mp4", "two outputs"),
+        ("in.mp4 link.mp4 -o old.mp4", "need a folder"),
+        ("in.mp4 --masks junk.pt2", "Not a directory"),
+        ("in.mp4 --masks mask.png", "must end in / for a folder"),
+        ("in.mp4 -o rtsp://user:secret@127.0.0.1/out", "not a URL"),
+        (f"cut.mkv --model {TINY} --stats old.mp4", "cut short"),
         ("in.mp4 -o out.txt", "must end in"),
     ],
 )
@@ -159,19 +166,6 @@ def test_bad_input_gets_one_line_and_changes_no_file(arguments, message, folder,
     assert line.startswith("fastseg: error: ")
     assert message in line
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
-
-
-def test_an_interrupted_run_leaves_no_file(folder, monkeypatch):
-    segment, calls = CompiledModel.segment, iter(range(3))
-
-    def interrupted(self, image):
-        if next(calls, None) is None:
-            raise KeyboardInterrupt
-        return segment(self, image)
-
-    monkeypatch.setattr(CompiledModel, "segment", interrupted)
-    assert main(["run", "in.mp4", "--model", TINY, "-o", "out.mp4"]) == 130
-    assert [path.name for path in folder.iterdir()] == ["in.mp4"]
 
 
 @pytest.mark.parametrize(

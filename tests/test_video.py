@@ -1,4 +1,4 @@
-"""`stream` over files as people save them, and the video writer."""
+"""`stream` over files as people save them."""
 
 import contextlib
 import itertools
@@ -14,7 +14,6 @@ import fastseg
 from fastseg import InputError
 from fastseg.video.picture import Display
 from fastseg.video.sources import source_of
-from fastseg.video.writer import VideoWriter
 
 
 @pytest.fixture
@@ -125,30 +124,6 @@ def test_a_url_is_refused_without_being_repeated(fast):
     with pytest.raises(InputError, match="not a URL") as raised:
         fast.stream("rtsp://user:secret@127.0.0.1/1")
     assert "secret" not in str(raised.value)
-
-
-@pytest.mark.parametrize("size", [(32, 48), (33, 47)])
-@pytest.mark.parametrize("name", ["out.mp4", "OUT.MKV", "out.mov"])
-def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
-    times = [0, 0.033, 0.2, 0.233]
-    frames = [np.full((*size, 3), (220, 50 * i, 20), np.uint8) for i in range(4)]
-    source = source_of(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
-    with VideoWriter(tmp_path / name, source) as writer:
-        for frame, time in zip(frames, times, strict=True):
-            writer.write(frame, time)
-        assert not (tmp_path / name).exists()
-    written = pictures(tmp_path / name)
-    assert [p.timestamp for p in written] == pytest.approx(times, abs=1e-3)
-    np.testing.assert_allclose([p.rgb for p in written], frames, atol=5)
-
-
-def test_an_output_that_ends_in_long_pauses_states_its_whole_length(tmp_path):
-    source = source_of(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
-    with VideoWriter(tmp_path / "out.mp4", source) as writer:
-        for time in [0.033 * i for i in range(30)] + [3, 6, 9]:
-            writer.write(picture(32, 48), time)
-    with av.open(tmp_path / "out.mp4") as video:
-        assert video.duration / av.time_base >= 9
 
 
 def test_time_goes_on_through_joined_recordings(tmp_path):

@@ -1,6 +1,7 @@
 """The `fastseg` command. A subcommand's module is imported once it is chosen, so that help is instant."""
 
 import importlib
+import logging
 import signal
 import sys
 import warnings
@@ -19,6 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     ]
     for ending in endings:
         signal.signal(ending, signal.default_int_handler)
+    log, handler = logging.getLogger("fastseg"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("fastseg: warning: %(message)s"))
+    handler.setLevel(logging.WARNING)
+    log.addHandler(handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -30,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("fastseg: interrupted", file=sys.stderr)
         return 130
     finally:
+        log.removeHandler(handler)
         for ending in endings:
             signal.signal(ending, signal.SIG_DFL)
     return 0

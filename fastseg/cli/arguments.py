@@ -16,6 +16,7 @@ TUNE = "time the likeliest tiles on this GPU, and keep the fastest"
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"://.*", "://...", message, flags=re.DOTALL)  # a URL may hold a password
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
@@ -52,6 +53,24 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def rate(text: str) -> float:
+    if number(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rate above 0")
+    return number(text)
+
+
+def probability(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
+    return float(text)
+
+
+def path(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
+
+
 def peers(text: str) -> list[str]:
     chosen = [] if text == "none" else list(dict.fromkeys(names(text)))
     if unknown := [name for name in chosen if name not in PEERS]:
@@ -74,6 +93,51 @@ def add_timing(command: argparse.ArgumentParser, default_peers: Sequence[str]) -
         action="store_true",
         help="also try torch.compile's slowest build, and keep the faster",
     )
+
+
+def add_run(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="an image, a folder of images, a video, a camera's number or a URL",
+    )
+    add = command.add_argument_group("outputs, in any combination (default: none)").add_argument
+    add(
+        "-o",
+        "--output",
+        type=path,
+        metavar="OUT",
+        help="the overlay: a video (.mp4, .m4v, .mov, .mkv), an image, or a folder with one for each input",
+    )
+    add("--masks", type=path, metavar="FOLDER", help="each frame's mask, as an indexed PNG")
+    add(
+        "--stats",
+        type=path,
+        metavar="FILE",
+        help="each frame's class areas, as JSON lines; - is standard output",
+    )
+    add("--show", action="store_true", help="a live window, which q closes (needs the `show` extra)")
+    add(
+        "--threshold", type=probability, help="a mask for each class, set where its probability is above this"
+    )
+    add = command.add_argument_group("reading, for each input").add_argument
+    add("--frames", type=count, metavar="N", help="stop after this many results")
+    add("--duration", type=seconds, metavar="SECONDS", help="stop after this much of the input")
+    add("--max-fps", type=rate, metavar="N", help="drop frames that come faster than this")
+    add(
+        "--drop",
+        action=argparse.BooleanOptionalAction,
+        help="whether the newest frame wins (default: for cameras, not for files)",
+    )
+    add(
+        "--timeout",
+        type=seconds,
+        default=10.0,
+        metavar="SECONDS",
+        help="how long a camera may take to open, or stay silent (default: 10)",
+    )
+    add("--no-reconnect", dest="reconnect", action="store_false", help="end with a camera that is lost")
 
 
 def parser() -> Parser:
@@ -111,11 +175,7 @@ def parser() -> Parser:
     top = Parser(prog="fastseg", description="Semantic segmentation on fused kernels.")
     top.add_argument("--version", action="version", version=f"fastseg {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("run", parents=[model], help="segment a video, and write the masks over it")
-    run.add_argument("video", help="a video file")
-    run.add_argument(
-        "-o", "--output", help="the overlay video: .mp4, .m4v, .mov or .mkv (default: write nothing)"
-    )
+    add_run(commands.add_parser("run", parents=[model], help="segment images, videos and cameras"))
     commands.add_parser(
         "explain", parents=[model], help="list the launches from frame to mask, at --size or 512x512"
     )

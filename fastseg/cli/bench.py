@@ -1,13 +1,8 @@
 """`fastseg bench`."""
 
-import atexit
-import contextlib
-import ctypes
 import json
-import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -17,6 +12,7 @@ from fastseg.bench.comparison import Record, compare
 from fastseg.bench.profile import profile
 from fastseg.bench.work import Work
 from fastseg.cli.model import DEFAULT_SIZE, compile_as_asked
+from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
 from fastseg.errors import FastsegError
 from fastseg.ir import Shape
 from fastseg.models.loading import BUILT_IN, load_model
@@ -24,14 +20,14 @@ from fastseg.probe import opening, snapshot
 
 
 def main(args: Namespace) -> None:
-    with _printing_to_stderr():
+    with printing_to_stderr():
         if args.plot:
             chart.check(args.plot)
         result = _measure(args)
     print(json.dumps(result, indent=2) if args.json else report.text(result))
-    atexit.register(_divert_stdout)  # some libraries print as the process ends
+    divert_at_exit()
     if args.plot:
-        with _printing_to_stderr():
+        with printing_to_stderr():
             chart.draw([result], args.plot)
     if not (own := result["contenders"][0])["agrees"]:
         raise FastsegError(
@@ -65,22 +61,3 @@ def _measure(args: Namespace) -> Record:
 def _progress(step: str) -> None:
     if sys.stderr.isatty():
         print(f"{step}...", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Whatever prints: Python, C or a child process."""
-    original = os.dup(1)
-    _divert_stdout()
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        _divert_stdout(original)
-        os.close(original)
-
-
-def _divert_stdout(descriptor: int = 2) -> None:
-    sys.stdout.flush()
-    ctypes.CDLL(None).fflush(None)
-    os.dup2(descriptor, 1)

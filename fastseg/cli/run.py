@@ -1,45 +1,156 @@
 """`fastseg run`."""
 
 import contextlib
-import statistics
+import logging
+import signal
 import sys
+import threading
 import time
 from argparse import Namespace
-from array import array
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
 
-from PIL import Image
 from tqdm import tqdm
 
+from fastseg.cli.delivery import Delivery
+from fastseg.cli.destinations import Destinations
+from fastseg.cli.inputs import Input, checked_inputs
+from fastseg.cli.job import Job
 from fastseg.cli.model import compiled_model
+from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
 from fastseg.errors import InputError
-from fastseg.video.picture import Display
-from fastseg.video.sources import source_of
-from fastseg.video.writer import VideoWriter
+from fastseg.outputs.classes import Classes
+from fastseg.outputs.stats import StatsWriter
+from fastseg.outputs.window import Window
+from fastseg.video.stream import Stream
+
+TICK_SECONDS = 1 / 30
+ECHO_SECONDS = 1.0  # `timeout` and other launchers deliver one signal twice
+log = logging.getLogger(__name__)
 
 
 def main(args: Namespace) -> None:
     with contextlib.ExitStack() as stack:
-        # The files are checked first, because a model can take seconds to load.
-        with contextlib.closing(source_of(args.video)) as source:
-            source.open()
-            writer = None if args.output is None else stack.enter_context(VideoWriter(args.output, source))
-            first = Display().rgb(next(source.pictures()).content)
+        stats_place: Path | int | None = None if args.stats is None else Path(args.stats)
+        if args.stats == "-":
+            stats_place = stack.enter_context(printing_to_stderr())
+            stack.callback(divert_at_exit)
+
+        # All is checked first, because a model can take seconds to load.
+        window = stack.enter_context(contextlib.closing(Window())) if args.show else None
+        inputs = checked_inputs(args)
+        readable = _readable(inputs)
+        destinations = Destinations(inputs, args)
         fast = compiled_model(args)
         print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
-        mask = fast.segment(Image.fromarray(first))  # this also builds, outside the timing
-        if writer and mask.ndim < 2:
-            raise InputError(
-                "the model gives labels for the whole frame, so there is no mask to draw; leave out -o"
-            )
-        latencies, start = array("f"), time.perf_counter()
-        results = stack.enter_context(fast.stream(args.video))
-        progress = tqdm(results, total=source.expected_frames, unit="frame", leave=False, disable=None)
-        for result in stack.enter_context(progress):
-            latencies.append(result.latency)
-            if writer:
-                writer.write(result.overlay(), result.timestamp)
-    print(
-        f"{len(latencies)} frames, {len(latencies) / (time.perf_counter() - start):.1f} frames/s, "
-        f"median latency {1e3 * statistics.median(latencies):.2f} ms, on {fast.target}"
-        + (f"; wrote {args.output}" if writer else "")
-    )
+
+        gpu, classes = fast.device.index if fast.device.type == "cuda" else None, Classes(fast.classes)
+        jobs = [Job(i, i.fresh_source(args, gpu), destinations.overlays.get((i, None))) for i in readable]
+        sources = [job.source for job in jobs]
+        interrupted = stack.enter_context(_noting_signals())
+        stream = stack.enter_context(
+            fast.stream(sources, drop=args.drop, max_fps=args.max_fps, threshold=args.threshold)
+        )
+        live = any(item.source.live for item in readable)
+        stats = None if stats_place is None else StatsWriter(stats_place, classes, live)
+        delivery = Delivery(jobs, stream, args, destinations, classes, stats, window)
+        stack.callback(delivery.close)
+
+        def goes_on() -> bool:
+            return not interrupted() and (window is None or window.refresh(classes))
+
+        delivered = _in_background(lambda: _deliver(stream, delivery, _expected_frames(readable, args)))
+        while wait([delivered], TICK_SECONDS).not_done and goes_on():
+            delivery.tend()
+        stopped = not delivered.done()
+        stream.close()
+        failure = delivered.result() or _never_connected(jobs)
+        delivery.finish(interrupted() and stopped)
+        if interrupted() and stopped and not any(source.live for source in sources):
+            raise KeyboardInterrupt
+        if not all(job.broken for job in jobs) and (delivery.summary.frames or not failure):
+            dropped = sum(status.dropped for status in stream.status)
+            print(delivery.summary.line(fast.target, dropped, _written(jobs, args)), flush=True)
+        if window and window.visible and not stopped and all(item.images for item in readable):
+            while goes_on():  # a still picture would be gone before it is seen
+                time.sleep(TICK_SECONDS)
+        if failure := failure or next((item.error for item in inputs if item.error), None):
+            raise failure
+
+
+def _readable(inputs: Sequence[Input]) -> list[Input]:
+    """A bad input is an error at once only if there is no good one."""
+    errors, readable = [item.error for item in inputs if item.error], [i for i in inputs if not i.error]
+    for error in errors if readable else errors[:-1]:
+        log.warning("%s", error)
+    if not readable:
+        raise errors[-1]
+    return readable
+
+
+def _deliver(stream: Stream, delivery: Delivery, expected: int | None) -> InputError | None:
+    """Returns the error of an input that failed."""
+    with tqdm(total=expected, unit="frame", leave=False, disable=None) as progress:
+        while True:
+            try:
+                result = next(stream)
+            except StopIteration:
+                return None
+            except InputError as error:
+                return error
+            progress.update(delivery.take(result))
+
+
+def _in_background(work: Callable[[], Any]) -> Future[Any]:
+    """The main thread stays free for signals and the window. A second Ctrl-C need not wait for a daemon."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="fastseg run", daemon=True).start()
+    return outcome
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[Callable[[], bool]]:
+    """The first Ctrl-C or kill is only noted, so that it tears no output. The second raises."""
+    noted: list[float] = []
+
+    def note(*_: object) -> None:
+        noted.append(time.monotonic())
+        if noted[-1] - noted[0] > ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+    endings = [s for s in signal.Signals if signal.getsignal(s) is signal.default_int_handler]
+    for ending in endings:
+        signal.signal(ending, note)
+    try:
+        yield lambda: bool(noted)
+    finally:
+        for ending in endings:
+            signal.signal(ending, signal.default_int_handler)
+
+
+def _never_connected(jobs: Sequence[Job]) -> InputError | None:
+    """One of several cameras is tried for as long as the run lasts."""
+    return next((InputError(job.source.error) for job in jobs if job.source.error and not job.frames), None)
+
+
+def _expected_frames(inputs: Sequence[Input], args: Namespace) -> int | None:
+    counts = [item.source.expected_frames or 0 for item in inputs]
+    if args.duration or args.max_fps or args.drop or not all(counts):
+        return None
+    return sum(min(count, args.frames or count) for count in counts)
+
+
+def _written(jobs: Sequence[Job], args: Namespace) -> list[str]:
+    if not any(job.frames for job in jobs):
+        return []
+    overlay = any(job.wrote_video or (job.input.images and job.frames) for job in jobs)
+    return [name for name in (overlay and args.output, args.masks, args.stats) if name and name != "-"]

@@ -20,7 +20,7 @@ ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20", "bf": "0"}
 MUXER_OPTIONS = {"avoid_negative_ts": "disabled"}
 LEAD_IN_SECONDS = 0.05
 
-# A recording reaches the disk in pieces of half a second that play without an index, and nothing is held back.
+# A recording reaches the disk in pieces of half a second, which play without an index.
 LIVE_ENCODER_OPTIONS = ENCODER_OPTIONS | {"tune": "zerolatency", "g": "60"}
 LIVE_MUXER_OPTIONS = {
     "flush_packets": "1",
@@ -44,8 +44,6 @@ class VideoWriter:
     """
 
     def __init__(self, path: Path, source: Source) -> None:
-        if path.suffix.lower() not in CONTAINERS:
-            raise files.unwritable(path, f"its name must end in {', '.join(CONTAINERS)}")
         self._path, self._source, self._format = path, source, CONTAINERS[path.suffix.lower()]
         self._sound = Soundtrack(source, self._format)
         self._encoder: _Encoder | None = None

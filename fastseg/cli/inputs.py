@@ -1,0 +1,69 @@
+"""The inputs of `fastseg run`, checked before the model loads."""
+
+import contextlib
+import os
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fastseg.errors import InputError
+from fastseg.images import as_frames
+from fastseg.outputs.names import plain
+from fastseg.video.images import Images
+from fastseg.video.source import Source
+from fastseg.video.sources import source_of
+
+
+@dataclass(eq=False)
+class Input:
+    given: str = field(repr=False)  # it may hold a password
+    source: Source  # closed; only a source of images can be read again
+    error: InputError | None = None
+
+    @property
+    def images(self) -> list[Path]:
+        return self.source.paths if isinstance(self.source, Images) else []
+
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.source.name)
+
+    @property
+    def label(self) -> str:
+        """What its outputs are named for."""
+        name = self.source.name
+        if "://" in name:  # a query can hold a secret under any name
+            return plain(name.partition("://")[2].partition("?")[0])
+        if self.source.live and name.isdecimal():
+            return f"camera{name}"
+        path = Path(os.path.abspath(name))
+        return (path.name if self.is_folder else path.stem).lstrip(".") or "unnamed"
+
+    def fresh_source(self, args: Namespace, gpu: int | None) -> Source:
+        return self.source if self.images else _source(self.given, args, gpu)
+
+
+def checked_inputs(args: Namespace) -> list[Input]:
+    """Each is opened and closed again, so that no camera piles up frames and no file stays open."""
+    inputs, alone = [Input(given, _source(given, args)) for given in args.inputs], len(args.inputs) == 1
+    for item in inputs:
+        # One camera that is down must not hold up the others, and a pipe can be read only once.
+        if (item.source.live and not alone) or _is_pipe(item.source.name):
+            continue
+        try:
+            with contextlib.closing(item.source):
+                item.source.open()
+            if alone and item.images and not item.is_folder:
+                as_frames(item.images[0])
+        except InputError as error:
+            item.error = error
+    return inputs
+
+
+def _source(given: str, args: Namespace, gpu: int | None = None) -> Source:
+    several = len(args.inputs) > 1
+    return source_of(given, timeout=args.timeout, reconnect=args.reconnect, patient=several, gpu=gpu)
+
+
+def _is_pipe(name: str) -> bool:
+    return os.path.exists(name) and Path(name).is_fifo()

@@ -1,0 +1,66 @@
+"""One input of a run, from its first result to its finished video."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from fastseg.cli.inputs import Input
+from fastseg.outputs.background import Background
+from fastseg.video.result import Result
+from fastseg.video.source import Picture, Source
+from fastseg.video.stream import Stream
+from fastseg.video.writer import VideoWriter
+
+
+class Job:
+    def __init__(self, item: Input, source: Source, video: Path | None) -> None:
+        self.input, self.source = item, source
+        self.frames = 0
+        self.start = 0.0  # the timestamp of its first result
+        self.limited = False  # whether it has had all the frames that were asked for
+        self.wrote_video = False
+        self._writer = VideoWriter(video, source) if video else None
+        self._encoding: Background | None = None
+        self._read, self._read_all = 0, False
+        # A source has "ended" while its last results are still on their way, and only a count tells when.
+        self._pictures = source.pictures
+        source.pictures = self._counted_pictures  # type: ignore[method-assign]
+
+    @property
+    def broken(self) -> bool:
+        """Whether it is a file that cannot be read whole."""
+        return self.source.state == "failed" and not self.source.live and not self.limited
+
+    def is_over(self, stream: Stream, place: int) -> bool:
+        """Whether no more results will count. `status` comes last, since it lists every input."""
+        if self.limited:
+            return True
+        if not (self._read_all or self.source.state == "failed"):
+            return False
+        return self.frames >= self._read or self.frames + stream.status[place].dropped >= self._read
+
+    def write(self, result: Result) -> None:
+        if writer := self._writer:
+            self._encoding = self._encoding or Background()
+            self._encoding.submit(lambda: writer.write(result.overlay(), result.timestamp))
+
+    def finish(self) -> None:
+        """Completes the video with the frames so far, unless the input is broken."""
+        with contextlib.closing(self):
+            if self._writer and self._encoding and not self.broken:
+                self._encoding.wait()
+                self._writer.finish(cut=self.limited or not self._read_all)
+                self.wrote_video = True
+
+    def close(self) -> None:
+        if self._encoding:
+            self._encoding.close()
+        if self._writer:
+            self._writer.close()
+        self._writer = self._encoding = None
+
+    def _counted_pictures(self) -> Iterator[Picture]:
+        for picture in self._pictures():
+            self._read += 1
+            yield picture
+        self._read_all = not self.source.stopping.is_set()

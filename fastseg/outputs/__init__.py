@@ -1,0 +1,1 @@
+"""What `fastseg run` makes of its results."""
