@@ -46,7 +46,7 @@ def make_folder_for(path: Path) -> None:
 
 @contextlib.contextmanager
 def reporting(name: Path | str, *library_errors: type[Exception]) -> Iterator[None]:
-    errors = (OSError, *library_errors)
+    errors: tuple[type[Exception], ...] = (OSError, *library_errors)
     try:
         yield
     except errors as error:
