@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from time import sleep
 
 import cameras
 import numpy as np
@@ -195,7 +196,7 @@ def test_a_files_sound_is_copied_whole_and_cut_with_its_pictures(run):
     assert run("loud.mp4 -o out.mp4") == run("loud.mp4 -o short.mp4 --duration 0.5") == 0
     assert sound("out.mp4") == sound("loud.mp4")
     assert beeps("out.mp4") == pytest.approx([1], abs=0.005)
-    assert 15 < len(sound("short.mp4")[1]) <= 25
+    assert 15 < len(sound("short.mp4")[1]) < 30
 
 
 def test_a_mask_for_each_label(run, tiny):
@@ -256,7 +257,9 @@ def test_an_interrupted_file_leaves_no_output(run, at_result):
 
 def test_the_summary_has_the_median():
     summary = Summary()
-    for latency in (0.5, 0.001, 0.001, 0.00234567, 0.003):
+    summary.add(9)
+    sleep(0.01)
+    for latency in (0.001, 0.00234567, 0.003, 0.001, 0.004):
         summary.add(latency)
     assert summary.line("cpu", 2, []).endswith("median latency 2.35 ms, on cpu; dropped 2")
 

@@ -122,7 +122,7 @@ class Delivery:
             )
         self.summary.add(result.latency)
         if self._window:
-            self._window.offer(result)
+            self._window.offer(result, self._destinations.stems[key])
         if self._stats:
             self._lines.submit(self._stats.write, result, self._destinations.stems[key])
         if args.masks is not None:

@@ -12,8 +12,13 @@ class Summary:
         self._start = 0.0
 
     def add(self, latency: float) -> None:
-        if not self.frames:  # the first result comes once the model is built
+        """The first frames wait for the model to be built, which counts only if there is no other frame."""
+        if not self.frames:
             self._start = time.perf_counter()
+        else:
+            latency = min(latency, time.perf_counter() - self._start)
+        if self.frames == 1:
+            self._latencies.clear()
         self.frames += 1
         self._latencies[float(f"{latency:.3g}")] += 1
 
@@ -33,5 +38,7 @@ class Summary:
         latencies = sorted(self._latencies)
         so_far = accumulate(self._latencies[latency] for latency in latencies)
         return next(
-            latency for latency, count in zip(latencies, so_far, strict=True) if 2 * count >= self.frames
+            latency
+            for latency, count in zip(latencies, so_far, strict=True)
+            if 2 * count >= self._latencies.total()
         )

@@ -26,21 +26,21 @@ class Window:
         self._pygame = pygame = _pygame_with_display()
         self._font = pygame.font.Font(None, LINE - 2)
         self._screen: Any = None
-        self._newest: dict[int, Result] = {}
+        self._newest: dict[int, tuple[Result, str]] = {}
         self._retired: set[int] = set()
         self._offered = 0
         self._counts: deque[tuple[float, int]] = deque()
         self._tiles: dict[Result, tuple[Any, dict[int, int]]] = {}  # each one's picture and areas
-        self._fitted = False
+        self._cells = -1  # that the window was sized for
 
     @property
     def visible(self) -> bool:
         return self._pygame.display.get_driver() not in HEADLESS_DRIVERS
 
-    def offer(self, result: Result) -> None:
+    def offer(self, result: Result, caption: str) -> None:
         """Costs nothing: a result that a newer one replaces before the next `refresh` is never painted."""
         going_on = {index: shown for index, shown in self._newest.items() if index not in self._retired}
-        self._newest = going_on | {result.source_index: result}
+        self._newest = going_on | {result.source_index: (result, caption)}
         self._retired.clear()
         self._offered += 1
 
@@ -52,7 +52,7 @@ class Window:
         """False once the user has closed the window or pressed q."""
         pygame = self._pygame
         try:
-            self._draw([result for _, result in sorted(self._newest.items())], classes)
+            self._draw(dict(shown for _, shown in sorted(self._newest.items())), classes)
             return not any(
                 event.type == pygame.QUIT or (event.type == pygame.KEYDOWN and event.key == pygame.K_q)
                 for event in pygame.event.get()
@@ -63,12 +63,13 @@ class Window:
     def close(self) -> None:
         self._pygame.quit()
 
-    def _draw(self, results: Sequence[Result], classes: Classes) -> None:
+    def _draw(self, captions: dict[Result, str], classes: Classes) -> None:
+        results = list(captions)
         self._tiles = {result: self._tiles.get(result) or self._tile(result) for result in results}
         columns = math.ceil(math.sqrt(len(results))) or 1
         rows = math.ceil(len(results) / columns) or 1
-        if self._screen is None or (results and not self._fitted):
-            self._fitted = bool(results)
+        if len(results) > self._cells:
+            self._cells = columns * rows if results else 0
             width, height = self._tiles[results[0]][0].get_size() if results else (640, MIN_HEIGHT)
             self._open(columns * width, rows * height)
         self._screen.fill(PAPER)
@@ -80,7 +81,7 @@ class Window:
             fitted = picture.get_rect().fit(cell)
             self._screen.blit(self._pygame.transform.smoothscale(picture, fitted.size), fitted)
             self._screen.set_clip(fitted)
-            self._write(f" {result.path or result.source} ", *fitted.topleft)
+            self._write(f" {captions[result]} ", *fitted.topleft)
             self._screen.set_clip(None)
         self._draw_legend(results, classes, columns * width + MARGIN)
         self._pygame.display.flip()
@@ -127,6 +128,7 @@ class Window:
 
 def _pygame_with_display() -> Any:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_VIDEO_CENTERED", "1")  # or the window grows over the screen's edge
     try:
         import pygame
     except ImportError as error:
