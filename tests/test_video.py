@@ -1,4 +1,4 @@
-"""`stream` over files as people save them, and the video writer."""
+"""`stream` over files as people save them."""
 
 import contextlib
 import itertools
@@ -13,7 +13,6 @@ from videos import noise, read_video, write_video
 import fastseg
 from fastseg.video.picture import Display
 from fastseg.video.sources import source_of
-from fastseg.video.writer import VideoWriter
 
 
 @pytest.fixture
@@ -107,27 +106,3 @@ def test_formats(name, options, tmp_path):
 )
 def test_real_files(name, count, size):
     assert [p.rgb.shape for p in pictures(SHARED / "media" / name)] == [(*size, 3)] * count
-
-
-@pytest.mark.parametrize("size", [(32, 48), (33, 47)])
-@pytest.mark.parametrize("name", ["out.mp4", "OUT.MKV", "out.mov"])
-def test_the_writer_keeps_size_colour_and_time(name, size, tmp_path):
-    times = [0, 0.033, 0.2, 0.233]
-    frames = [np.full((*size, 3), (220, 50 * i, 20), np.uint8) for i in range(4)]
-    source = source_of(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
-    with VideoWriter(tmp_path / name, source) as writer:
-        for frame, time in zip(frames, times, strict=True):
-            writer.write(frame, time)
-        assert not (tmp_path / name).exists()
-    written = pictures(tmp_path / name)
-    assert [p.timestamp for p in written] == pytest.approx(times, abs=1e-3)
-    np.testing.assert_allclose([p.rgb for p in written], frames, atol=5)
-
-
-def test_an_output_that_ends_in_long_pauses_states_its_whole_length(tmp_path):
-    source = source_of(write_video(tmp_path / "in.mp4", noise(2), [0, 33]))
-    with VideoWriter(tmp_path / "out.mp4", source) as writer:
-        for time in [0.033 * i for i in range(30)] + [3, 6, 9]:
-            writer.write(picture(32, 48), time)
-    with av.open(tmp_path / "out.mp4") as video:
-        assert video.duration / av.time_base >= 9

@@ -58,6 +58,7 @@ class Job:
         if self._writer:
             self._writer.close()
         self._writer = self._encoding = None
+        self.source.audio = None  # its decoder would stay for as long as the run
 
     def _counted_pictures(self) -> Iterator[Picture]:
         for picture in self._pictures():
