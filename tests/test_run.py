@@ -296,6 +296,20 @@ def test_a_signal_ends_a_live_run_cleanly(ending, run, at_result, capsys):
     assert sound("out.mp4")[0] == "aac"
 
 
+def test_a_signal_keeps_whole_files_and_reports_broken_ones(run, at_result, capsys, caplog):
+    whole = write_video(Path("cut.mkv"), noise(50)).read_bytes()
+    Path("cut.mkv").write_bytes(whole[: len(whole) // 2])
+    write_video("long.mp4", noise(1500))
+    at_result(
+        lambda r: r.source == "long.mp4" and Path("out/in.mp4").exists() and "cut short" in caplog.text,
+        lambda: os.kill(os.getpid(), signal.SIGINT),
+    )
+    with TcpCamera() as camera:
+        assert run(f"{camera.url} in.mp4 cut.mkv long.mp4 --drop -o out") == 1
+    assert set(tree("out")) - {f"127.0.0.1-{camera.port}.mp4"} == {"in.mp4"}
+    assert re.search("long.mp4 was not read to its end.*error: .*cut short", capsys.readouterr().err, re.S)
+
+
 def test_a_camera_piles_up_nothing_while_the_model_loads(run, tiny, monkeypatch):
     def load(_):
         wait_until(lambda: camera.viewers == 0)

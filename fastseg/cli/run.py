@@ -66,7 +66,7 @@ def main(args: Namespace) -> None:
             delivery.tend()
         stopped = not delivered.done()
         stream.close()
-        failure = delivered.result() or _never_connected(jobs)
+        failure = delivered.result() or _unraised_failure(jobs)
         delivery.finish(interrupted() and stopped)
         if interrupted() and stopped and not any(source.live for source in sources):
             raise KeyboardInterrupt
@@ -137,9 +137,10 @@ def _noting_signals() -> Iterator[Callable[[], bool]]:
             signal.signal(ending, signal.default_int_handler)
 
 
-def _never_connected(jobs: Sequence[Job]) -> InputError | None:
-    """One of several cameras is tried for as long as the run lasts."""
-    return next((InputError(job.source.error) for job in jobs if job.source.error and not job.frames), None)
+def _unraised_failure(jobs: Sequence[Job]) -> InputError | None:
+    """A stream that is closed raises nothing, and one of several cameras may never have connected."""
+    failed = (job.source for job in jobs if job.source.state == "failed" or not job.frames)
+    return next((InputError(source.error) for source in failed if source.error), None)
 
 
 def _expected_frames(inputs: Sequence[Input], args: Namespace) -> int | None:
