@@ -44,7 +44,7 @@ def needs(*modules):
 def quick(monkeypatch):
     """A full collection takes longer than all else that these small models need."""
     monkeypatch.setattr("gc.collect", lambda *_: None)
-    monkeypatch.setattr(bench.atexit, "register", lambda function, *_, **__: function)
+    monkeypatch.setattr("atexit.register", lambda function, *_, **__: function)
 
 
 @pytest.fixture
