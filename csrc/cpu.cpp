@@ -11,49 +11,49 @@
 namespace fastseg {
 namespace {
 
-// One thread does all the work of a block.
-struct Team {
-  template <class Work>
-  FASTSEG_PIXEL void each(int count, Work work) const {
-    for (int i = 0; i < count; ++i) work(i);
-  }
-  FASTSEG_PIXEL int claim(int& counter) const { return counter++; }
-};
+// `work` is a copy: byte stores may alias anything that is shared, which would keep it out of registers.
+template <class Work>
+FASTSEG_PIXEL void loop(int count, const Work work) {
+  for (int i = 0; i < count; ++i) work(i);
+}
 
 // The same code compiled again, because a wheel cannot assume the instructions of its build machine.
 template <class Work>
-FASTSEG_AVX2 void with_avx2(const Work& work, int64_t i) {
-  work(i);
+FASTSEG_AVX2 void loop_with_avx2(int count, const Work& shared) {
+  const Work work = shared;
+  for (int i = 0; i < count; ++i) work(i);
 }
 
-// The work is on a copy of the kernel: byte stores may alias anything that is shared, which would keep it
-// out of registers.
+// One thread does all the work of a block, or of a row.
+struct Team {
+  bool avx2 = FASTSEG_HAS_AVX2;
+
+  template <class Work>
+  void each(int count, const Work& work) const {
+    avx2 ? loop_with_avx2(count, work) : loop(count, work);
+  }
+  int claim(int& counter) const { return counter++; }
+};
+
 struct Loops {
   int threads;
 
-  template <class Work>
-  void in_parallel(int64_t count, const Work& work) const {
-    const bool avx2 = FASTSEG_HAS_AVX2;
-#pragma omp parallel for num_threads(threads) schedule(guided)
-    for (int64_t i = 0; i < count; ++i) avx2 ? with_avx2(work, i) : work(i);
-  }
-
   template <class Pixel>
   void pixel(const Pixel& kernel, int batch, int rows, int columns) const {
-    in_parallel(int64_t{batch} * rows, [&kernel, rows, columns](int64_t row) {
-      const Pixel copy = kernel;
-      const int n = static_cast<int>(row / rows), y = static_cast<int>(row % rows), end = columns;
-      for (int x = 0; x < end; ++x) copy(n, y, x);
-    });
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t row = 0; row < int64_t{batch} * rows; ++row) {
+      const int n = static_cast<int>(row / rows), y = static_cast<int>(row % rows);
+      Team{}.each(columns, [kernel, n, y](int x) { kernel(n, y, x); });
+    }
   }
 
   template <class Block>
   void block(const Block& kernel, int count) const {
-    in_parallel(count, [&kernel](int64_t index) {
-      const Block copy = kernel;
+#pragma omp parallel for num_threads(threads) schedule(guided)
+    for (int index = 0; index < count; ++index) {
       typename Block::Shared shared;
-      copy(static_cast<int>(index), shared, Team{});
-    });
+      kernel(index, shared, Team{});
+    }
   }
 };
 

@@ -21,7 +21,11 @@
 #define FASTSEG_ROLLED _Pragma("unroll 1")
 #define FASTSEG_LANES _Pragma("unroll")
 #else
+#if defined(__GNUC__) && !defined(__CUDACC__)
+#define FASTSEG_UNROLL _Pragma("GCC unroll 16")
+#else
 #define FASTSEG_UNROLL
+#endif
 #define FASTSEG_ROLLED
 #ifdef _OPENMP
 #define FASTSEG_LANES _Pragma("omp simd")

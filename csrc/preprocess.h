@@ -25,38 +25,33 @@ struct PreprocessJob {
 template <class T>
 struct Interleaved {
   static FASTSEG_PIXEL int channels(const PreprocessJob& job) { return job.frame.channels; }
-  static FASTSEG_PIXEL Pack<float, 4> read(const PreprocessJob& job, int n, int y, int x, int c) {
+  static FASTSEG_PIXEL Lanes<float, 4> read(const PreprocessJob& job, int n, int y, int x, int c) {
     const T* pixel = job.frame.at<T>(n, y, x);
     const auto at = [&](int i) { return float(pixel[least(c + i, job.frame.channels - 1)]); };
-    return {{at(0), at(1), at(2), at(3)}};
+    return {at(0), at(1), at(2), at(3)};
   }
 };
 
 template <class T>
 struct Decoded {
   static FASTSEG_PIXEL int channels(const PreprocessJob&) { return 3; }
-  static FASTSEG_PIXEL Pack<float, 4> read(const PreprocessJob& job, int n, int y, int x, int) {
-    const auto rgb = job.yuv.rgb(job.frame.at<T>(n, 0, 0), y, x);
-    return {{float(rgb.lane[0]), float(rgb.lane[1]), float(rgb.lane[2]), 0}};
+  static FASTSEG_PIXEL Lanes<float, 4> read(const PreprocessJob& job, int n, int y, int x, int) {
+    return job.yuv.rgb<float>(job.frame.at<T>(n, 0, 0), y, x);
   }
 };
 
-// Without `Resized`, there is one tap of weight 1 on each axis.
-template <class Reader, class Out, bool Resized>
+// `Count` is the number of taps on both axes, where knowing it lets the loops unroll, or 0.
+template <class Reader, class Out, int Count>
 struct PreprocessPixel {
   PreprocessJob job;
 
-  FASTSEG_PIXEL Pack<float, 4> resized(int n, int y, int x, int c) const {
+  FASTSEG_PIXEL Lanes<float, 4> resized(int n, int y, int x, int c) const {
     const int top = job.rows.first(y), left = job.columns.first(x);
-    if (!Resized) return Reader::read(job, n, top, left, c);
-    Pack<float, 4> sum{};
-    for (int r = 0; r < job.rows.count; ++r) {
-      for (int s = 0; s < job.columns.count; ++s) {
-        const Pack<float, 4> tap = Reader::read(job, n, top + r, left + s, c);
-        const float weight = job.rows.weight(y, r) * job.columns.weight(x, s);
-        for (int i = 0; i < 4; ++i) sum.lane[i] += weight * tap.lane[i];
-      }
-    }
+    if (Count == 1) return Reader::read(job, n, top, left, c);
+    Lanes<float, 4> sum;
+    for (int r = 0; r < (Count ? Count : job.rows.count); ++r)
+      for (int s = 0; s < (Count ? Count : job.columns.count); ++s)
+        sum.add(job.rows.weight(y, r) * job.columns.weight(x, s), Reader::read(job, n, top + r, left + s, c));
     return sum;
   }
 
@@ -64,8 +59,8 @@ struct PreprocessPixel {
   FASTSEG_PIXEL Pack<Out, 4> four(int n, int y, int x, int c) const {
     Pack<Out, 4> pack{};
     if (unsigned(y) >= unsigned(job.rows.size) || unsigned(x) >= unsigned(job.columns.size)) return pack;
-    Pack<float, 4> pixel = resized(n, y, x, c);
-    if (job.swap_red_and_blue && c == 0) pixel = {{pixel.lane[2], pixel.lane[1], pixel.lane[0], pixel.lane[3]}};
+    Lanes<float, 4> pixel = resized(n, y, x, c);
+    if (job.swap_red_and_blue && c == 0) pixel = {pixel.lane[2], pixel.lane[1], pixel.lane[0], pixel.lane[3]};
     FASTSEG_UNROLL
     for (int i = 0; i < 4; ++i) {
       if (c + i >= Reader::channels(job)) break;
@@ -96,20 +91,24 @@ struct PreprocessPixel {
   }
 };
 
+template <class Reader, class Out, class Each>
+void dispatch_taps(const PreprocessJob& job, Each each) {
+  const auto run = [&](auto pixel) { each.pixel(pixel, job.out.batch, job.out.height, job.out.width); };
+  const int count = job.rows.count == job.columns.count ? job.rows.count : 0;
+  if (count == 1) return run(PreprocessPixel<Reader, Out, 1>{job});
+  count == 2 ? run(PreprocessPixel<Reader, Out, 2>{job}) : run(PreprocessPixel<Reader, Out, 0>{job});
+}
+
 template <class Reader, class Each>
 void dispatch_reader(const PreprocessJob& job, Each each) {
-  const auto run = [&](auto pixel) { each.pixel(pixel, job.out.batch, job.out.height, job.out.width); };
-  const bool resized = job.rows.count > 1 || job.columns.count > 1;
-  if (job.out.type == Type::float16)
-    return resized ? run(PreprocessPixel<Reader, Half, true>{job}) : run(PreprocessPixel<Reader, Half, false>{job});
-  return resized ? run(PreprocessPixel<Reader, float, true>{job}) : run(PreprocessPixel<Reader, float, false>{job});
+  job.out.type == Type::float16 ? dispatch_taps<Reader, Half>(job, each) : dispatch_taps<Reader, float>(job, each);
 }
 
 template <class Each>
 void dispatch(const PreprocessJob& job, Each each) {
   const bool bytes = job.frame.type == Type::uint8;
   if (job.frame.type == Type::float32) {  // a tensor on its way into the paired layout
-    each.pixel(PreprocessPixel<Interleaved<float>, Half, false>{job}, job.out.batch, job.out.height, job.out.width);
+    each.pixel(PreprocessPixel<Interleaved<float>, Half, 1>{job}, job.out.batch, job.out.height, job.out.width);
   } else if (job.yuv.height) {
     bytes ? dispatch_reader<Decoded<uint8_t>>(job, each) : dispatch_reader<Decoded<uint16_t>>(job, each);
   } else {

@@ -1,7 +1,7 @@
 // A decoder's frame, read as upright RGB. The arithmetic is in integers, so every device gives the same bytes.
 #pragma once
 
-#include "pixels.h"
+#include "lanes.h"
 
 namespace fastseg {
 
@@ -12,8 +12,8 @@ struct Yuv {
   bool transposed, flip_y, flip_x;  // in this order
   int black, grey, luma, red_v, green_u, green_v, blue_u, shift;
 
-  template <class T>
-  FASTSEG_PIXEL Pack<int, 4> rgb(const T* samples, int y, int x) const {
+  template <class Out, class T>
+  FASTSEG_PIXEL Lanes<Out, 4> rgb(const T* samples, int y, int x) const {
     if (flip_y) y = (transposed ? width : height) - 1 - y;
     if (flip_x) x = (transposed ? height : width) - 1 - x;
     const int row = transposed ? x : y, column = transposed ? y : x;
@@ -21,9 +21,12 @@ struct Yuv {
         least(row >> halvings_y, chroma_height - 1) * chroma_width + least(column >> halvings_x, chroma_width - 1);
     const T* chroma = samples + height * width + (interleaved ? 2 * cell : cell);
     const int u = chroma[0] - grey, v = chroma[interleaved ? 1 : chroma_height * chroma_width] - grey;
-    const int light = luma * (samples[row * width + column] - black) + (1 << (shift - 1));
-    const auto byte = [&](int value) { return least(most(value, 0) >> shift, 255); };
-    return {{byte(light + red_v * v), byte(light + green_u * u + green_v * v), byte(light + blue_u * u)}};
+    Lanes<int, 4> sum;
+    sum.fill(luma * (samples[row * width + column] - black) + (1 << (shift - 1)));
+    sum.add(u, {0, green_u, blue_u, 0}), sum.add(v, {red_v, green_v, 0, 0});
+    Lanes<Out, 4> bytes;
+    bytes.read_bytes(sum, shift);
+    return bytes;
   }
 };
 
@@ -37,7 +40,7 @@ struct RgbPixel {
   RgbJob job;
 
   FASTSEG_PIXEL void operator()(int n, int y, int x) const {
-    const auto rgb = job.yuv.rgb(job.samples.at<T>(n, 0, 0), y, x);
+    const auto rgb = job.yuv.rgb<int>(job.samples.at<T>(n, 0, 0), y, x);
     for (int c = 0; c < 3; ++c) job.out.at<uint8_t>(n, y, x)[c] = static_cast<uint8_t>(rgb.lane[c]);
   }
 };

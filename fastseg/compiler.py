@@ -20,7 +20,7 @@ from fastseg.network import Network
 from fastseg.painting import DEFAULT_PALETTE, Colour
 from fastseg.preprocess import ORDERS, Preprocess
 from fastseg.runner import Options, Runner
-from fastseg.target import Target
+from fastseg.target import Target, default_device
 from fastseg.video.feed import Reading
 from fastseg.video.iterables import sources_of
 from fastseg.video.pipeline import Pipeline
@@ -65,7 +65,7 @@ def compile(
     _check_choice("backend", backend, BACKENDS)
     if device is None:
         on_gpu = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
-        device = next(on_gpu, "cuda" if torch.cuda.is_available() else "cpu")
+        device = next(on_gpu, default_device())
     fast = CompiledModel(
         model,
         Options(Target.of(device), precision, backend, strict, tune),
@@ -164,8 +164,7 @@ class CompiledModel:
         """
         _check_options(order, "mask", threshold)
         segmenter = Segmenter(self._frame_runner, self.device, threshold, on_device)
-        gpu = self.device.index if self.device.type == "cuda" else None
-        sources = sources_of(source, timeout=timeout, reconnect=reconnect, gpu=gpu)
+        sources = sources_of(source, timeout=timeout, reconnect=reconnect, gpu=self.device.index)
         reading = Reading(drop, max_fps, order, self._network.opening.grey)
         return Stream(Pipeline(sources, reading, segmenter, self.palette))
 

@@ -78,6 +78,10 @@ class Target:
         return f"{self.device} ({self.card.name})" if self.card else str(self.device)
 
 
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def _triton_problem(card: Card) -> str | None:
     if card.capability < 80:
         return f"the Triton kernels need sm_80 or later, and this card is sm_{card.capability}"

@@ -94,3 +94,14 @@ def test_leaving_the_loop_frees_the_camera(fast):
             assert camera.viewers == 1
             break
         wait_until(lambda: camera.viewers == 0)
+
+
+def test_without_drop_the_frames_that_came_while_it_opened_are_kept(fast):
+    with TcpCamera(gop=1) as camera:
+        before = camera.number
+        with fast.stream(camera.url, drop=False) as results:
+            opened = camera.number
+            got = until(results, lambda result: number_of(result.mask) > opened)
+    first = number_of(got[0].mask)
+    assert first < (before + opened) / 2
+    assert [(number_of(r.mask) - first, r.dropped) for r in got] == [(r.index, 0) for r in got]

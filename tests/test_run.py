@@ -310,9 +310,12 @@ def test_a_signal_keeps_whole_files_and_reports_broken_ones(run, at_result, caps
     assert re.search("long.mp4 was not read to its end.*error: .*cut short", capsys.readouterr().err, re.S)
 
 
-def test_a_camera_piles_up_nothing_while_the_model_loads(run, tiny, monkeypatch):
+def test_a_camera_is_opened_once_and_what_piles_up_while_the_model_loads_is_dropped(run, tiny, monkeypatch):
     def load(_):
-        wait_until(lambda: camera.viewers == 0)
+        opened_at = camera.number
+        wait_until(lambda: camera.number > opened_at + 45)
+        assert camera.viewers == 1
+        camera._admits = lambda viewer: False
         loaded_at.append(camera.number)
         return tiny
 
@@ -320,8 +323,8 @@ def test_a_camera_piles_up_nothing_while_the_model_loads(run, tiny, monkeypatch)
     monkeypatch.setattr("fastseg.cli.run.compiled_model", load)
     monkeypatch.setattr(fastseg.Result, "overlay", lambda result: result.frame)
     with TcpCamera() as camera:
-        assert main(["run", camera.url, "--no-drop", "--frames", "2", "-o", "out.mp4"]) == 0
-    assert number_of(read_video("out.mp4")[0][1]) >= loaded_at[0]
+        assert main(["run", camera.url, "--frames", "2", "-o", "out.mp4"]) == 0
+    assert number_of(read_video("out.mp4")[0][1]) >= loaded_at[0] - 20
 
 
 def test_cameras_of_one_host_and_one_that_is_down(run, capsys):

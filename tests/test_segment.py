@@ -81,7 +81,7 @@ def test_taps_sample_where_torch_does(kind, source, to):
         ).banded()
         index = starts[:, None] + torch.arange(weights.shape[1])
         assert 0 <= index.min() <= index.max() < source
-        torch.testing.assert_close((index * weights).sum(1), expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close((index * weights[..., 0]).sum(1), expected, atol=2e-4, rtol=0)
 
 
 ENDINGS = {

@@ -359,12 +359,14 @@ def test_only_the_parsers_hold_frames_back_and_stop_ends_a_blocked_read(kind, se
             wait_until(lambda: camera.viewers == 0)
 
 
-def test_what_piled_up_before_reading_is_skipped():
+def test_what_piled_up_before_reading_is_marked():
     with TcpCamera() as camera, contextlib.closing(source_of(camera.url, timeout=2)) as source:
         source.open()
         time.sleep(2.1)  # and the time-out does not count this
         newest = camera.number
-        assert number_of(next(source.pictures()).content) > newest - 30
+        pictures = source.pictures()
+        assert next(pictures).stale
+        assert number_of(next(p for p in pictures if not p.stale).content) > newest - 30
         assert source.reconnections == 0
 
 
@@ -551,7 +553,6 @@ def test_a_frame_that_breaks_off_is_not_shown(codec, silent, tmp_path, monkeypat
         stream.options = {"tune": "zerolatency", "x265-params": "log-level=none"}
 
     monkeypatch.setattr(decoders, "AT_ONCE_SECONDS", 0.2)  # for a loaded machine
-    monkeypatch.setattr(video, "_without_backlog", lambda reader: reader.items)
     path = write_video(
         tmp_path / "a.ts", [textured(i, 128, 256) for i in range(20)], codec=codec, setup=setup
     )

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from av.video.reformatter import VideoReformatter
-from support import SHARED, compiled, needs_shared, picture, tiny_fcn
+from support import SHARED, bright, compiled, needs_shared, picture, tiny_fcn
 from torch import nn
 from videos import read_video, write_video
 
+import fastseg
 from fastseg import Preprocess, reference
 from fastseg.video.frame import Converter
 from fastseg.video.picture import HDR, Display
@@ -112,3 +113,52 @@ def test_real_files_look_as_ffmpeg_shows_them(name):
     frame = convert(decoded)
     assert bool(frame.yuv) == (decoded.color_trc not in HDR)
     assert np.abs(frame.rgb().astype(int) - Display().rgb(decoded)).mean() < 1.5
+
+
+def test_every_colour_is_the_standards_to_the_nearest_byte():
+    stored = av.VideoFrame.from_ndarray(
+        np.random.default_rng(0).integers(256, size=(3, 200, 200), dtype=np.uint8), "yuv444p"
+    )
+    stored.colorspace, stored.color_range = 1, 1
+    y, u, v = (stored.to_ndarray() - np.array([16, 128, 128])[:, None, None]) / np.array([219, 224, 224])[
+        :, None, None
+    ]
+    exact = 255 * np.stack([y + 1.5748 * v, y - 0.187324 * u - 0.468124 * v, y + 1.8556 * u], 2)
+    assert np.abs(convert(stored).rgb() - exact.clip(0, 255)).max() < 0.56
+
+
+def frames_of(path):
+    return list(fastseg.compile(bright()).stream(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.mp4", {"pix_fmt": "yuv444p"}),
+        ("a.mov", {"pix_fmt": "yuv420p10le"}),
+        ("a.mkv", {"codec": "ffv1", "pix_fmt": "bgr0"}),
+        ("a.avi", {"codec": "mjpeg", "pix_fmt": "yuvj420p"}),
+        ("a.webm", {"codec": "libvpx-vp9"}),
+        ("a.ts", {}),
+        ("a.h264", {}),
+    ],
+)
+def test_formats(name, options, tmp_path):
+    frames = [np.full((32, 48, 3), (200, 30 * i, 60), np.uint8) for i in range(6)]
+    read = frames_of(write_video(tmp_path / name, frames, **options))
+    assert [p.timestamp for p in read] == pytest.approx([i / 25 for i in range(6)], abs=1e-3)
+    np.testing.assert_allclose([p.frame for p in read], frames, atol=5)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "count", "size"),
+    [
+        ("av1-10bit.mp4", 60, (1080, 1920)),
+        ("odd-479x359.webm", 30, (359, 479)),
+        ("phone-rotated-hlg.MOV", 4, (1280, 720)),
+        ("variable-rate-full-range.mp4", 7, (720, 1280)),
+    ],
+)
+def test_real_files(name, count, size):
+    assert [r.mask.shape for r in frames_of(SHARED / "media" / name)] == [size] * count

@@ -106,11 +106,21 @@ class NativeBackend(Backend):
             assert isinstance(op, ops.Mask)
             down, across = (_mask_taps(node, op, axis) for axis in (0, 1))
             bands = down.banded(), across.banded(native.MaskJob.run)
-            in_runs = _enlarges(node, op) and all(band.shape[1] <= native.MaskJob.most_taps for _, band in bands)
+            in_runs = _enlarges(node, op) and all(
+                band.shape[1] <= native.MaskJob.most_taps for _, band in bands
+            )
             rows, columns = table(*bands[0]), table(*(bands[1] if in_runs else across.banded()))
             deconv = self._deconv(op.upsample) if isinstance(op.upsample, ops.Deconv) else native.Deconv()
             job = native.MaskJob(
-                source, out, rows, columns, deconv, op.classes, op.threshold is not None, op.threshold or 0, in_runs
+                source,
+                out,
+                rows,
+                columns,
+                deconv,
+                op.classes,
+                op.threshold is not None,
+                op.threshold or 0,
+                in_runs,
             )
         return Job(job, self, tables)
 
@@ -135,7 +145,9 @@ def _picture_size(node: Node) -> tuple[int, int]:
 
 def _enlarges(node: Node, op: ops.Mask) -> bool:
     """Whether the mask holds class ids, and has at least two pixels for each stored one on both axes."""
-    twice = all(side >= 2 * coarse for side, coarse in zip(node.shape.hw, node.inputs[0].shape.hw, strict=True))
+    twice = all(
+        side >= 2 * coarse for side, coarse in zip(node.shape.hw, node.inputs[0].shape.hw, strict=True)
+    )
     return twice and op.threshold is None and not isinstance(op.upsample, ops.Deconv)
 
 

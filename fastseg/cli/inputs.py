@@ -17,8 +17,9 @@ from fastseg.video.sources import source_of
 @dataclass(eq=False)
 class Input:
     given: str = field(repr=False)  # it may hold a password
-    source: Source  # closed; only a source of images can be read again
+    source: Source  # closed, unless it is `kept`; only a source of images can be read again
     error: InputError | None = None
+    kept: bool = False
 
     @property
     def images(self) -> list[Path]:
@@ -40,18 +41,22 @@ class Input:
         return (path.name if self.is_folder else path.stem).lstrip(".") or "unnamed"
 
     def fresh_source(self, args: Namespace, gpu: int | None) -> Source:
-        return self.source if self.images else _source(self.given, args, gpu)
+        return self.source if self.images or self.kept else _source(self.given, args, gpu)
 
 
-def checked_inputs(args: Namespace) -> list[Input]:
-    """Each is opened and closed again, so that no camera piles up frames and no file stays open."""
-    inputs, alone = [Input(given, _source(given, args)) for given in args.inputs], len(args.inputs) == 1
+def checked_inputs(args: Namespace, gpu: int | None) -> list[Input]:
+    """Files are closed again, since there may be thousands. A lone camera may serve only one connection."""
+    inputs, alone = (
+        [Input(given, _source(given, args, gpu if len(args.inputs) == 1 else None)) for given in args.inputs],
+        len(args.inputs) == 1,
+    )
     for item in inputs:
         # One camera that is down must not hold up the others, and a pipe can be read only once.
         if (item.source.live and not alone) or _is_pipe(item.source.name):
             continue
         try:
-            with contextlib.closing(item.source):
+            item.kept = item.source.live
+            with contextlib.nullcontext() if item.kept else contextlib.closing(item.source):
                 item.source.open()
             if alone and item.images and not item.is_folder:
                 as_frames(item.images[0])
@@ -60,7 +65,7 @@ def checked_inputs(args: Namespace) -> list[Input]:
     return inputs
 
 
-def _source(given: str, args: Namespace, gpu: int | None = None) -> Source:
+def _source(given: str, args: Namespace, gpu: int | None) -> Source:
     several = len(args.inputs) > 1
     return source_of(given, timeout=args.timeout, reconnect=args.reconnect, patient=several, gpu=gpu)
 

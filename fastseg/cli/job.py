@@ -1,15 +1,16 @@
 """One input of a run, from its first result to its finished video."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from fastseg.cli.inputs import Input
 from fastseg.outputs.background import Background
 from fastseg.video.result import Result
-from fastseg.video.source import Picture, Source
+from fastseg.video.source import Source
 from fastseg.video.stream import Stream
 from fastseg.video.writer import VideoWriter
+
+OVER = ("ended", "failed")
 
 
 class Job:
@@ -21,10 +22,6 @@ class Job:
         self.wrote_video = False
         self._writer = VideoWriter(video, source) if video else None
         self._encoding: Background | None = None
-        self._read, self._read_all = 0, False
-        # A source has "ended" while its last results are still on their way, and only a count tells when.
-        self._pictures = source.pictures
-        source.pictures = self._counted_pictures  # type: ignore[method-assign]
 
     @property
     def broken(self) -> bool:
@@ -35,9 +32,10 @@ class Job:
         """Whether no more results will count. `status` comes last, since it lists every input."""
         if self.limited:
             return True
-        if not (self._read_all or self.source.state == "failed"):
+        if self.source.state not in OVER:
             return False
-        return self.frames >= self._read or self.frames + stream.status[place].dropped >= self._read
+        status = stream.status[place]
+        return status.state in OVER and self.frames >= status.frames
 
     def write(self, result: Result) -> None:
         if writer := self._writer:
@@ -49,7 +47,7 @@ class Job:
         with contextlib.closing(self):
             if self._writer and self._encoding and not self.broken:
                 self._encoding.wait()
-                self._writer.finish(cut=self.limited or not self._read_all)
+                self._writer.finish(cut=self.source.state != "ended" or self.source.stopping.is_set())
                 self.wrote_video = True
 
     def close(self) -> None:
@@ -59,9 +57,3 @@ class Job:
             self._writer.close()
         self._writer = self._encoding = None
         self.source.audio = None  # its decoder would stay for as long as the run
-
-    def _counted_pictures(self) -> Iterator[Picture]:
-        for picture in self._pictures():
-            self._read += 1
-            yield picture
-        self._read_all = not self.source.stopping.is_set()

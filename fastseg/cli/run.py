@@ -24,6 +24,7 @@ from fastseg.errors import InputError
 from fastseg.outputs.classes import Classes
 from fastseg.outputs.stats import StatsWriter
 from fastseg.outputs.window import Window
+from fastseg.target import Target, default_device
 from fastseg.video.stream import Stream
 
 TICK_SECONDS = 1 / 30
@@ -40,13 +41,15 @@ def main(args: Namespace) -> None:
 
         # All is checked first, because a model can take seconds to load.
         window = stack.enter_context(contextlib.closing(Window())) if args.show else None
-        inputs = checked_inputs(args)
+        gpu = Target.of(args.device or default_device()).device.index
+        inputs = checked_inputs(args, gpu)
+        stack.callback(inputs[0].source.close)
         readable = _readable(inputs)
         destinations = Destinations(inputs, args)
         fast = compiled_model(args)
         print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
 
-        gpu, classes = fast.device.index if fast.device.type == "cuda" else None, Classes(fast.classes)
+        classes = Classes(fast.classes)
         jobs = [Job(i, i.fresh_source(args, gpu), destinations.overlays.get((i, None))) for i in readable]
         sources = [job.source for job in jobs]
         interrupted = stack.enter_context(_noting_signals())

@@ -49,7 +49,7 @@ class Feed:
         self.finished = False
         self.failure: BaseException | None = None
         self.interval = 1 / float(source.rate)  # between its frames, as measured
-        self.delivered = self.dropped = 0
+        self.read = self.delivered = self.dropped = 0
         self.served_at = 0.0
         self._reading, self._changed, self._alone = reading, changed, alone
         self._convert = Converter(reading.order, reading.grey)
@@ -61,10 +61,11 @@ class Feed:
 
     @property
     def status(self) -> Status:
-        source = self.source
-        return Status(
-            source.name, source.state, source.error, self.delivered, self.dropped, source.reconnections
-        )
+        """A source has not ended while results of it are still to come."""
+        source, state = self.source, self.source.state
+        if state in ("ended", "failed") and self.delivered + self.dropped < self.read:
+            state = "running" if not source.stopping.is_set() else "stopped" if state == "ended" else state
+        return Status(source.name, state, source.error, self.delivered, self.dropped, source.reconnections)
 
     def frame_of(self, arrival: Arrival) -> Frame:
         if arrival.frame is None:
@@ -103,6 +104,7 @@ class Feed:
             else:
                 self._fail(error)
                 self.source.stop()
+                self.dropped += len(self.waiting)
                 self.waiting.clear()
             self._changed.notify_all()
 
@@ -114,7 +116,8 @@ class Feed:
         finally:
             self.source.close()
             with self._changed:
-                self.source.state = "failed" if self.source.state == "failed" else "ended"
+                if self.source.state != "failed":
+                    self.source.state = "stopped" if self.source.stopping.is_set() else "ended"
                 self.finished = True
                 self._changed.notify_all()
 
@@ -123,6 +126,7 @@ class Feed:
         for index, picture in enumerate(self.source.pictures()):
             if stopping.is_set():
                 return
+            self.read += 1
             if last_time is None:
                 start = picture.decoded_at
             else:
@@ -133,7 +137,7 @@ class Feed:
                 if self._reading.max_fps
                 else index
             )
-            if slot <= last_slot:
+            if slot <= last_slot or (picture.stale and self.drops):
                 with self._changed:
                     self.dropped += 1
                 continue
@@ -153,8 +157,6 @@ class Feed:
             try:
                 self.frame_of(arrival)
             except InputError as error:
-                if not arrival.picture.path:
-                    raise
                 return self._skip(arrival, error)
             arrival.picture = replace(arrival.picture, content=None)
         with self._changed:

@@ -27,10 +27,15 @@ MOST_LIVE_SOURCES = 1024
 STOP_SECONDS = 2.0  # for all threads to end; only a caller's own iterable can take longer
 
 
+class _Moment(NamedTuple):
+    time: float
+    away: float  # how long the consumer had spent between its calls by then
+
+
 class _Batch(NamedTuple):
     arrivals: list[Arrival]
     masks: Callable[[], list[Any]]
-    away: float  # the consumer's clock when it started
+    began: _Moment
 
 
 class _Build(NamedTuple):
@@ -57,7 +62,7 @@ class Pipeline:
         self._builds: dict[Feed, _Build] = {}
         self._builder = ThreadPoolExecutor(1, "fastseg build")
         self._started: deque[_Batch] = deque()
-        self._done: deque[tuple[Arrival, Any, float]] = deque()
+        self._done: deque[tuple[Arrival, Any, _Moment]] = deque()
         # Seconds that the consumer has spent between its calls: in all, and lately for one result.
         self._away = self._pace = 0.0
         self._left_at: float | None = None
@@ -79,9 +84,9 @@ class Pipeline:
                     self._left_at = time.perf_counter()
                     return result
             elif self._started:
-                arrivals, masks, away = self._started.popleft()
+                arrivals, masks, began = self._started.popleft()
                 self._done.extend(
-                    (arrival, mask, away) for arrival, mask in zip(arrivals, masks(), strict=True)
+                    (arrival, mask, began) for arrival, mask in zip(arrivals, masks(), strict=True)
                 )
             elif not self._wait():
                 if failure := next((feed.failure for feed in self.feeds if feed.failure), None):
@@ -136,8 +141,9 @@ class Pipeline:
         if not chosen:
             return False
         del chosen[max(size for size in runners if size <= len(chosen)) :]
+        began = _Moment(time.perf_counter(), self._away)
         frames = [arrival.feed.take(arrival) for arrival in chosen]
-        self._started.append(_Batch(chosen, self._segmenter.start(runners[len(chosen)], frames), self._away))
+        self._started.append(_Batch(chosen, self._segmenter.start(runners[len(chosen)], frames), began))
         return True
 
     def _is_ready(self, feed: Feed) -> bool:
@@ -193,16 +199,19 @@ class Pipeline:
             self._active.append(self._files.popleft())
             self._active[-1].thread.start()
 
-    def _hand_over(self, arrival: Arrival, mask: Any, away: float) -> Result | None:
+    def _hand_over(self, arrival: Arrival, mask: Any, began: _Moment) -> Result | None:
         """None if the consumer has kept a live result waiting, and there is a newer frame."""
         feed, picture, now = arrival.feed, arrival.picture, time.perf_counter()
+        kept = self._away - began.away
+        # A file's frames are read ahead and wait for the consumer, which is no delay of theirs.
+        latency = now - picture.decoded_at if feed.drops or feed.source.live else now - began.time - kept
         with self._changed:
-            if feed.drops and feed.waiting and self._away - away > feed.interval:
+            if feed.drops and feed.waiting and kept > feed.interval:
                 feed.dropped += 1
                 return None
             dropped, feed.delivered, feed.served_at = arrival.index - feed.delivered, feed.delivered + 1, now
         return Result(
-            mask, arrival.index, picture.timestamp, picture.wall_time, now - picture.decoded_at, dropped,
+            mask, arrival.index, picture.timestamp, picture.wall_time, latency, dropped,
             feed.source.name, feed.place, picture.path, self._palette, feed.frame_of(arrival),
         )  # fmt: skip
 

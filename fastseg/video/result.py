@@ -17,7 +17,7 @@ class Result:
     index: int  # among its source's frames, dropped ones included
     timestamp: float  # seconds from its source's first frame
     wall_time: float  # seconds since the epoch, when the frame was decoded
-    latency: float  # seconds from then until it was handed over
+    latency: float  # seconds from then to its hand-over, less the time that a file's frame waits for its turn
     dropped: int  # how many of its source's earlier frames gave no result
     source: str
     source_index: int
@@ -41,7 +41,7 @@ class Result:
 
 class Status(NamedTuple):
     source: str
-    state: str  # "waiting", "connecting", "running", "reconnecting", "ended" or "failed"
+    state: str  # "waiting", "connecting", "running", "reconnecting", "ended", "stopped" or "failed"
     error: str | None  # why it failed, or why it is not connected
     frames: int  # results so far
     dropped: int

@@ -17,6 +17,7 @@ class Picture:
     content: Any  # an av.VideoFrame, or anything that `segment` takes as one image
     timestamp: float  # seconds from the source's first frame; it never goes back
     path: str | None = None  # of an image file
+    stale: bool = False  # whether it piled up before a live source was first read
     decoded_at: float = field(default_factory=time.perf_counter)
     wall_time: float = field(default_factory=time.time)
 
@@ -26,7 +27,9 @@ class Source:
 
     name: str  # without a password
     live = False  # whether frames come at their own pace; `open` may find that a URL is a file
-    state: Literal["waiting", "connecting", "running", "reconnecting", "ended", "failed"] = "waiting"
+    state: Literal["waiting", "connecting", "running", "reconnecting", "ended", "stopped", "failed"] = (
+        "waiting"
+    )
     error: str | None = None  # why it failed, or why it is not connected
     reconnections = 0
 

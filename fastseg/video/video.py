@@ -130,7 +130,8 @@ class Video(Source):
         clock.connect(reader.format, reader.time_base)
         in_segments = reader.format.name in PLAYLISTS
         due, last = 0.0, 0.0
-        for item in reader.items if in_segments else _without_backlog(reader):
+        is_stale = _Backlog(reader)
+        for item in reader.items:
             if isinstance(item, av.Packet):
                 if self.on_audio:
                     self.on_audio(item, clock.time_of_audio(item))
@@ -141,20 +142,20 @@ class Video(Source):
                 due, last = max(due + (timestamp - last) / CATCH_UP, now), timestamp
                 if self.stopping.wait(due - now):
                     return
-            yield Picture(item, timestamp)
+            yield Picture(item, timestamp, stale=not in_segments and is_stale())
 
 
-def _without_backlog(reader: Reader) -> Iterator[av.VideoFrame | av.Packet]:
-    """Skips what piled up during probing, or since `open`, up to the first frame that has to be waited for.
+class _Backlog:
+    """What piled up during probing, or since `open`, up to the first frame that has to be waited for.
 
-    A sender or a decoder may never let the reader wait, so it skips no more than can have piled up.
+    A sender or a decoder may never let the reader wait, so it counts no more than can have piled up.
     """
-    began = time.perf_counter()
-    most = int((began - reader.caught_up_at) * 2 * reader.rate)
-    for item in reader.items:
-        if isinstance(item, av.VideoFrame):
-            if most == 0 or reader.caught_up_at > began:
-                yield item
-                break
-            most -= 1
-    yield from reader.items
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._began = reader, time.perf_counter()
+        self._most = int((self._began - reader.caught_up_at) * 2 * reader.rate)
+
+    def __call__(self) -> bool:
+        """Whether the next frame is part of it."""
+        self._most -= 1
+        return self._most >= 0 and self._reader.caught_up_at <= self._began
