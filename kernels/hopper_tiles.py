@@ -18,19 +18,19 @@ SHAPES = [
 class Costs(NamedTuple):
     """Microseconds on an H100, fitted by bench/tiles_hopper.py."""
 
-    start: float = 1.22
+    start: float = 1.25
     crowded: float = 1.03  # more, where a multiprocessor has no room for the next kernel to start early
-    product: float = 0.000932  # of one step, for each block of 8 x 8 pixels and each channel
-    operands: float = 0.0154  # the same for each block, whatever its channels
-    kilobyte: float = 0.00876  # from L2 to one multiprocessor
-    step: float = 0.131  # the least between two steps of a group
-    latency: float = 0.45  # of a TMA copy
-    epilogue: float = 0.894
-    largest: float = 0.6  # more in the epilogue of a tile that fills the registers
-    skip: float = 0.00365  # in the epilogue, for each block and each channel
-    written: float = 0.0452  # a kilobyte from one multiprocessor to L2
-    uneven: float = 0.69  # the share of a multiprocessor's spare places that fill though others stand idle
-    blend: float = 7.49  # of two limits, where they are close: the order of a norm
+    product: float = 0.000967  # of one step, for each block of 8 x 8 pixels and each channel
+    operands: float = 0.0155  # the same for each block, whatever its channels
+    kilobyte: float = 0.00901  # from L2 to one multiprocessor
+    step: float = 0.13  # the least between two steps of a group
+    latency: float = 0.458  # of a TMA copy
+    epilogue: float = 0.915
+    largest: float = 0.528  # more in the epilogue of a tile that fills the registers
+    skip: float = 0.00326  # in the epilogue, for each block and each channel
+    written: float = 0.0427  # a kilobyte from one multiprocessor to L2
+    uneven: float = 0.682  # the share of a multiprocessor's spare places that fill though others stand idle
+    blend: float = 9.36  # of two limits, where they are close: the order of a norm
 
 
 FITTED = Costs()
