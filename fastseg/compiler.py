@@ -163,9 +163,9 @@ class CompiledModel:
             on_device: Gives each mask as a tensor on the model's device.
         """
         _check_options(order, "mask", threshold)
+        reading = Reading(drop, max_fps, order, self._network.opening.grey)
         segmenter = Segmenter(self._frame_runner, self.device, threshold, on_device)
         sources = sources_of(source, timeout=timeout, reconnect=reconnect, gpu=self.device.index)
-        reading = Reading(drop, max_fps, order, self._network.opening.grey)
         return Stream(Pipeline(sources, reading, segmenter, self.palette))
 
     def prepare(self, example: Any) -> None:

@@ -105,3 +105,22 @@ def test_without_drop_the_frames_that_came_while_it_opened_are_kept(fast):
     first = number_of(got[0].mask)
     assert first < (before + opened) / 2
     assert [(number_of(r.mask) - first, r.dropped) for r in got] == [(r.index, 0) for r in got]
+
+
+def test_frames_that_were_held_through_a_stall_are_dropped(fast):
+    with TcpCamera(gop=1) as camera, fast.stream(camera.url) as results:
+        until(results, lambda result: result.index >= 20)
+        wait_until(lambda: results._pipeline.feeds[0].waiting)
+        camera.stall()
+        time.sleep(1)
+        last_sent = camera.number
+        assert number_of(next(results).mask) < last_sent
+        camera.resume()
+        assert number_of(next(results).mask) > last_sent
+
+
+def test_a_bad_argument_connects_to_nothing(fast):
+    with TcpCamera() as camera:
+        with pytest.raises(InputError, match="max_fps"):
+            fast.stream(camera.url, max_fps=0)
+        assert camera.viewers == 0

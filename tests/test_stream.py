@@ -5,10 +5,13 @@ import contextlib
 import itertools
 import pickle
 import queue
+import subprocess
+import sys
 import threading
 import time
 import weakref
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -388,3 +391,54 @@ def test_a_gpu_works_ahead_and_reruns_an_overflow_at_hand_over(on_device, gpu, m
         assert len(batches) == 3
         hand.end()
         assert [number_of(result.mask) for result in (first, *results)] == numbers
+
+
+def test_a_file_that_works_ahead_does_not_starve_a_camera(fast, monkeypatch):
+    monkeypatch.setattr(Segmenter, "batches_at_once", 3)
+    hand, order = Hand(), []
+    with fast.stream([hand, (numbered(i, 8, 32) for i in itertools.count())]) as results:
+        results._pipeline.feeds[0].source.live = True
+        for number in range(12):
+            hand.give(number)
+            order.append(next(results).source_index)
+            time.sleep(0.05)
+        hand.end()
+    assert order[3:].count(0) >= 2
+
+
+def test_frames_of_pyav_may_share_a_buffer(fast):
+    def frames(buffer):
+        for number in range(12):
+            buffer[:] = numbered(number)
+            yield av.VideoFrame.from_numpy_buffer(buffer, "rgb24")
+
+    results = list(fast.stream(frames(numbered(0))))
+    assert [(number_of(r.mask), number_of(r.frame)) for r in results] == [(i, i) for i in range(12)]
+
+
+def test_image_files_keep_their_order_whatever_max_fps(fast, tmp_path):
+    for i in range(12):
+        Image.fromarray(numbered(i, 1500 if i % 3 == 0 else 8)).save(tmp_path / f"{i}.png")
+    for source in (tmp_path, [tmp_path / f"{i}.png" for i in range(12)]):
+        assert [number_of(result.mask) for result in fast.stream(source, max_fps=1)] == list(range(12))
+
+
+def test_two_tasks_share_the_results(fast):
+    async def main(results):
+        async def take():
+            return [result.index async for result in results]
+
+        return await asyncio.gather(take(), take())
+
+    first, second = asyncio.run(main(fast.stream(map(numbered, range(20)))))
+    assert sorted(first + second) == list(range(20))
+
+
+def test_python_exits_while_an_async_stream_waits():
+    program = """
+import asyncio, contextlib, threading, torch, fastseg
+results = fastseg.compile(torch.nn.Conv2d(3, 2, 1)).stream(iter(threading.Event().wait, None))
+with contextlib.suppress(TimeoutError):
+    asyncio.run(asyncio.wait_for(anext(results), 0.1))
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == 0

@@ -27,6 +27,7 @@ from fastseg.video.stream import Stream
 
 PICTURE_THREADS = min(os.cpu_count() or 1, 8)
 ROUNDING = 1e-9
+SILENT_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
@@ -64,6 +65,7 @@ class Delivery:
             if not job.frames:
                 self._finish_what_is_over()  # so that no more files are open than are being read
                 self._begun[result.source_index], job.start = job, result.timestamp
+                job.due_at = time.monotonic() + self._duration
             in_time = result.timestamp - job.start < self._duration * (1 - ROUNDING)
             if in_time:
                 job.frames += 1
@@ -79,7 +81,8 @@ class Delivery:
             self._finish_what_is_over()
             if time.monotonic() > self._deadline:
                 for job in self._cameras:
-                    if job.source.error:  # it has no timestamps to go by
+                    # One that is down or silent has no timestamps to go by.
+                    if job.source.error or time.monotonic() > job.due_at + SILENT_SECONDS:
                         job.source.stop()
 
     def finish(self, interrupted: bool) -> None:

@@ -1,6 +1,7 @@
 """One input of a run, from its first result to its finished video."""
 
 import contextlib
+import math
 from pathlib import Path
 
 from fastseg.cli.inputs import Input
@@ -18,6 +19,7 @@ class Job:
         self.input, self.source = item, source
         self.frames = 0
         self.start = 0.0  # the timestamp of its first result
+        self.due_at = math.inf  # when a camera should have given all that was asked for, by time.monotonic
         self.limited = False  # whether it has had all the frames that were asked for
         self.wrote_video = False
         self._writer = VideoWriter(video, source) if video else None

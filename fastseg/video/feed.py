@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from fastseg.errors import InputError, one_line
-from fastseg.video.frame import Converter, Frame, is_borrowed
+from fastseg.video.frame import Converter, Frame
+from fastseg.video.iterables import IterableSource
 from fastseg.video.result import Status
 from fastseg.video.source import Picture, Source
 
@@ -50,9 +51,10 @@ class Feed:
         self.failure: BaseException | None = None
         self.interval = 1 / float(source.rate)  # between its frames, as measured
         self.read = self.delivered = self.dropped = 0
+        self.under_way = 0  # frames that have been taken, and not yet handed over
         self.served_at = 0.0
         self._reading, self._changed, self._alone = reading, changed, alone
-        self._convert = Converter(reading.order, reading.grey)
+        self._convert = self._new_converter()
         self.thread = threading.Thread(target=self._read, name="fastseg source", daemon=True)
 
     @property
@@ -67,6 +69,10 @@ class Feed:
             state = "running" if not source.stopping.is_set() else "stopped" if state == "ended" else state
         return Status(source.name, state, source.error, self.delivered, self.dropped, source.reconnections)
 
+    def discard_waiting(self) -> None:
+        self.dropped += len(self.waiting)
+        self.waiting.clear()
+
     def frame_of(self, arrival: Arrival) -> Frame:
         if arrival.frame is None:
             arrival.frame = self._convert(arrival.picture.content)
@@ -76,10 +82,11 @@ class Feed:
         """Waits for the thread, and lets go of the converter, which has threads of its own."""
         if self.thread.is_alive() and self.thread is not threading.current_thread():
             self.thread.join(patience)
-        self._convert = Converter(self._reading.order, self._reading.grey)
+        self._convert = self._new_converter()
 
     def take(self, arrival: Arrival) -> Frame:
         self._remove(arrival)
+        self.under_way += 1
         return self.frame_of(arrival)
 
     def _remove(self, arrival: Arrival) -> None:
@@ -104,9 +111,13 @@ class Feed:
             else:
                 self._fail(error)
                 self.source.stop()
-                self.dropped += len(self.waiting)
-                self.waiting.clear()
+                self.discard_waiting()
             self._changed.notify_all()
+
+    def _new_converter(self) -> Converter:
+        return Converter(
+            self._reading.order, self._reading.grey, lent=isinstance(self.source, IterableSource)
+        )
 
     def _read(self) -> None:
         try:
@@ -134,7 +145,7 @@ class Feed:
             last_time = picture.timestamp
             slot = (
                 math.floor(picture.timestamp * self._reading.max_fps + JITTER)
-                if self._reading.max_fps
+                if self._reading.max_fps and not picture.path
                 else index
             )
             if slot <= last_slot or (picture.stale and self.drops):
@@ -153,7 +164,7 @@ class Feed:
             self._post(Arrival(self, index, picture, None))
 
     def _post(self, arrival: Arrival) -> None:
-        if not self.drops or is_borrowed(arrival.picture.content):
+        if not self.drops or self._convert.is_borrowed(arrival.picture.content):
             try:
                 self.frame_of(arrival)
             except InputError as error:
@@ -161,8 +172,7 @@ class Feed:
             arrival.picture = replace(arrival.picture, content=None)
         with self._changed:
             if self.drops:
-                self.dropped += len(self.waiting)
-                self.waiting.clear()
+                self.discard_waiting()
             self._changed.wait_for(lambda: len(self.waiting) < READ_AHEAD or self.source.stopping.is_set())
             if not self.source.stopping.is_set():
                 self.waiting.append(arrival)

@@ -1,6 +1,5 @@
 """A picture in the form that the preprocessing kernel reads. A decoder's planes stay as they are."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -81,13 +80,19 @@ class Frame:
 class Converter:
     """One for each source, since setting up a conversion costs more than running it."""
 
-    def __init__(self, order: str, grey: bool) -> None:
-        self._order, self._grey, self._display = order, grey, Display()
+    def __init__(self, order: str, grey: bool, lent: bool = False) -> None:
+        """`lent` frames come from the caller's own code, which may write over them."""
+        self._order, self._grey, self._lent, self._display = order, grey, lent, Display()
+
+    def is_borrowed(self, content: Any) -> bool:
+        """Whether its memory must go back to its producer at once."""
+        return self._lent or (isinstance(content, av.VideoFrame) and content.format.name == "cuda")
 
     def __call__(self, content: Any) -> Frame:
         if not isinstance(content, av.VideoFrame):
             return self._image(content)
         frame = _planes(content) or Frame([torch.from_numpy(self._display.rgb(content))])
+        frame = frame.owned() if self._lent and not frame.ready else frame
         if not self._grey:
             return frame
         return replace(self._image(Image.fromarray(frame.rgb())), in_colour=frame.rgb)
@@ -100,15 +105,6 @@ class Converter:
             return Frame(frames.pixels.unbind(), order=self._order).owned()
         in_colour = (lambda: Frame(as_frames(image).pixels.unbind()).rgb()) if self._grey else None
         return Frame(frames.pixels.unbind(), in_colour=in_colour)
-
-
-def is_borrowed(content: Any) -> bool:
-    """Whether its memory must go back to its producer at once."""
-    return (
-        content.format.name == "cuda"
-        if isinstance(content, av.VideoFrame)
-        else not isinstance(content, os.PathLike | str)
-    )
 
 
 def _planes(frame: av.VideoFrame) -> Frame | None:

@@ -16,6 +16,7 @@ from fastseg.framing import FrameRequest
 from fastseg.painting import Colour
 from fastseg.runner import Runner
 from fastseg.video.feed import Arrival, Feed, Reading
+from fastseg.video.images import Images
 from fastseg.video.iterables import IterableSource
 from fastseg.video.result import Result
 from fastseg.video.segmenter import Segmenter
@@ -101,7 +102,7 @@ class Pipeline:
             self._files.clear()
             for feed in running:
                 feed.source.stop()
-                feed.waiting.clear()
+                feed.discard_waiting()
             self._changed.notify_all()
         for feed in unread:
             feed.source.close()
@@ -127,10 +128,10 @@ class Pipeline:
         ahead = len(self._done) + sum(len(batch.arrivals) for batch in self._started)
         chosen: list[Arrival] = []
         runners: Runners = {}
-        for arrival in sorted(heads, key=lambda arrival: arrival.feed.served_at):
+        for arrival in sorted(heads, key=lambda arrival: (arrival.feed.under_way, arrival.feed.served_at)):
             # A live frame stays where a newer one can replace it, if the consumer would come to it too late.
             if arrival.feed.drops and (ahead + len(chosen)) * self._pace > arrival.feed.interval / 2:
-                continue
+                break  # nor may a file take its turn
             built = self._runners_for(arrival)
             if built is None and not chosen:
                 return True  # time may have passed, so look again
@@ -147,6 +148,9 @@ class Pipeline:
         return True
 
     def _is_ready(self, feed: Feed) -> bool:
+        stills = (other for other in self._active if isinstance(other.source, Images))
+        if isinstance(feed.source, Images) and feed is not next(stills):  # they keep their order
+            return False
         return bool(feed.waiting) and (feed not in self._builds or self._builds[feed].runners.done())
 
     def _runners_for(self, arrival: Arrival) -> Runners | None:
@@ -205,6 +209,7 @@ class Pipeline:
         kept = self._away - began.away
         # A file's frames are read ahead and wait for the consumer, which is no delay of theirs.
         latency = now - picture.decoded_at if feed.drops or feed.source.live else now - began.time - kept
+        feed.under_way -= 1
         with self._changed:
             if feed.drops and feed.waiting and kept > feed.interval:
                 feed.dropped += 1

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from fastseg.painting import Colour, overlay
 from fastseg.video.frame import Frame
@@ -36,7 +37,9 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         """A decoder's planes cannot leave the process."""
-        return vars(self) | {"frame": self.frame, "_frame": None}
+        return {name: value for name, value in vars(self).items() if name != "frame"} | {
+            "_frame": Frame([torch.from_numpy(self.frame)])
+        }
 
 
 class Status(NamedTuple):

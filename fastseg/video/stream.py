@@ -3,10 +3,11 @@
 import asyncio
 import threading
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any
 
-from fastseg.video.pipeline import Pipeline
+from fastseg.video.pipeline import STOP_SECONDS, Pipeline
 from fastseg.video.result import Result, Status
 
 
@@ -19,11 +20,10 @@ class Stream:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._lock = threading.Lock()
-        self._waiter = ThreadPoolExecutor(1, "fastseg async")
+        self._waiter = _Waiter(pipeline)
         self._awaited: Future[Result | None] | None = None
         # No thread refers to the stream itself, or leaving a loop would not free it.
-        self._close = weakref.finalize(self, _close, pipeline, self._waiter)
+        self._close = weakref.finalize(self, self._waiter.close)
 
     @property
     def status(self) -> list[Status]:
@@ -40,7 +40,7 @@ class Stream:
     def __next__(self) -> Result:
         result = None
         try:
-            result = _next(self._pipeline, self._lock)
+            result = self._waiter.next()
         finally:
             if result is None:
                 self.close()
@@ -59,10 +59,13 @@ class Stream:
 
     async def __anext__(self) -> Result:
         """A wait that is cancelled, as by a time-out, leaves its result for the next one."""
-        if not self._close.alive:
-            raise StopAsyncIteration
-        self._awaited = awaited = self._awaited or self._waiter.submit(_next, self._pipeline, self._lock)
-        await asyncio.wait([asyncio.wrap_future(awaited)])
+        while True:
+            if not self._close.alive:
+                raise StopAsyncIteration
+            self._awaited = awaited = self._awaited or self._waiter.later()
+            await asyncio.wait([asyncio.wrap_future(awaited)])
+            if self._awaited is awaited:  # or else another task has taken it
+                break
         self._awaited = None
         if awaited.exception() or awaited.result() is None:
             await asyncio.to_thread(self.close)
@@ -77,11 +80,38 @@ class Stream:
         await asyncio.to_thread(self.close)
 
 
-def _next(pipeline: Pipeline, lock: threading.Lock) -> Result | None:
-    with lock:
-        return pipeline.next()
+class _Waiter:
+    """Waits for results, on the caller's thread or on its own.
 
+    That is a daemon, since Python would wait for an executor's thread before it closed the stream.
+    """
 
-def _close(pipeline: Pipeline, waiter: ThreadPoolExecutor) -> None:
-    pipeline.close()
-    waiter.shutdown(wait=False)
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._lock = pipeline, threading.Lock()
+        self._wanted: SimpleQueue[Future[Result | None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="fastseg async", daemon=True)
+
+    def next(self) -> Result | None:
+        with self._lock:
+            return self._pipeline.next()
+
+    def later(self) -> Future[Result | None]:
+        if self._thread.ident is None:
+            self._thread.start()
+        future: Future[Result | None] = Future()
+        future.set_running_or_notify_cancel()  # so that nothing can cancel it
+        self._wanted.put(future)
+        return future
+
+    def close(self) -> None:
+        self._pipeline.close()
+        self._wanted.put(None)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(STOP_SECONDS)
+
+    def _serve(self) -> None:
+        while future := self._wanted.get():
+            try:
+                future.set_result(self.next())
+            except BaseException as error:
+                future.set_exception(error)

@@ -1,6 +1,7 @@
 """A video file, a webcam or a URL as a source."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from fastseg.video.url import PLAYLISTS
 log = logging.getLogger("fastseg")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0  # seconds between attempts to connect
+STALL_SECONDS, MOST_HELD_FRAMES = 0.5, 2
 CATCH_UP = 1.02  # the speed at which a playlist's segments play, so that no delay builds up
 
 
@@ -130,7 +132,7 @@ class Video(Source):
         clock.connect(reader.format, reader.time_base)
         in_segments = reader.format.name in PLAYLISTS
         due, last = 0.0, 0.0
-        is_stale = _Backlog(reader)
+        is_stale = _Staleness(reader)
         for item in reader.items:
             if isinstance(item, av.Packet):
                 if self.on_audio:
@@ -142,20 +144,24 @@ class Video(Source):
                 due, last = max(due + (timestamp - last) / CATCH_UP, now), timestamp
                 if self.stopping.wait(due - now):
                     return
-            yield Picture(item, timestamp, stale=not in_segments and is_stale())
+            yield Picture(item, timestamp, stale=not in_segments and is_stale(timestamp))
 
 
-class _Backlog:
-    """What piled up during probing, or since `open`, up to the first frame that has to be waited for.
+class _Staleness:
+    """Tells the frames of a live source that are old when they are decoded.
 
-    A sender or a decoder may never let the reader wait, so it counts no more than can have piled up.
+    Some piled up during probing, or since `open`. That ends with the first frame that is waited for, or
+    with as many as can have piled up. Others were held by FFmpeg through a stall.
     """
 
     def __init__(self, reader: Reader) -> None:
         self._reader, self._began = reader, time.perf_counter()
-        self._most = int((self._began - reader.caught_up_at) * 2 * reader.rate)
+        self._piled_up = int((self._began - reader.caught_up_at) * 2 * reader.rate)
+        self._held, self._delay = 0, math.inf
 
-    def __call__(self) -> bool:
-        """Whether the next frame is part of it."""
-        self._most -= 1
-        return self._most >= 0 and self._reader.caught_up_at <= self._began
+    def __call__(self, timestamp: float) -> bool:
+        delay = time.perf_counter() - timestamp
+        if abs(delay - self._delay) > STALL_SECONDS:
+            self._held = MOST_HELD_FRAMES if delay > self._delay else 0
+        self._delay, self._piled_up, self._held = delay, self._piled_up - 1, self._held - 1
+        return self._held >= 0 or (self._piled_up >= 0 and self._reader.caught_up_at <= self._began)
