@@ -31,6 +31,7 @@ from fastseg.bench import peers
 from fastseg.bench.comparison import Record, compare
 from fastseg.bench.timing import LEAST_ROUNDS, measuring
 from fastseg.ir import ops
+from fastseg.video.source import Picture, Source
 
 NETWORK_SIZE = (512, 512)
 FILE_FRAMES = 1200 if ON_GPU else 60
@@ -74,6 +75,17 @@ def cameras(case: Case, args: Namespace) -> Record:
     return _watch(_compiled(case, args), case, CAMERAS)
 
 
+class _Decoded(Source):
+    """Gives frames as a file does. Those of an iterable would be copied first."""
+
+    def __init__(self, frames: list[av.VideoFrame]) -> None:
+        super().__init__("decoded frames")
+        self._frames = frames
+
+    def pictures(self) -> Iterator[Picture]:
+        return (Picture(frame, index / 30) for index, frame in enumerate(self._frames))
+
+
 def around(case: Case, args: Namespace) -> Record:
     """Milliseconds a frame on the CPU: a stream of decoded frames, and in turn with it the network alone."""
     fast = _compiled(case, args, torch.device("cpu"))
@@ -84,7 +96,7 @@ def around(case: Case, args: Namespace) -> Record:
     engine = fast.engine(picture)
 
     def stream() -> float:
-        return _seconds(partial(_drain, partial(fast.stream, iter(frames)), len(frames)))
+        return _seconds(partial(_drain, partial(fast.stream, _Decoded(frames)), len(frames)))
 
     def network() -> float:
         """Every launch runs, so that the network's values are real."""

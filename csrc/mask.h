@@ -29,17 +29,17 @@ struct MaskTile {
   FASTSEG_PIXEL void blend(int n, int y, int run, Ids& ids) const {
     const MaskJob& job = pixel.job;
     const T* corner = job.scores.at<T>(n, job.rows.first(y), job.columns.first(run));
-    const int line = job.scores.width * job.scores.pitch;
+    const int taps = job.columns.used(run), line = job.scores.width * job.scores.pitch;
     const float* table = reinterpret_cast<const float*>(job.columns.weights) + int64_t{run} * job.columns.count * kRun;
     Run best;
     best.fill(-INFINITY);
     for (int c = 0; c < job.classes; c += Width) {
       Run sums[Width];
       FASTSEG_ROLLED
-      for (int s = 0; s < job.columns.count; ++s) {
+      for (int s = 0; s < taps; ++s) {
         Lanes<float, Width> column, scores;
         const T* from = corner + s * job.scores.pitch + c;
-        for (int r = 0; r < (Rows ? Rows : job.rows.count); ++r)
+        for (int r = 0; r < (Rows ? Rows : job.rows.used(y)); ++r)
           scores.read(from + r * line), column.add(job.rows.weight(y, r), scores);
         Run weights;
         weights.read(table + s * kRun);
@@ -83,8 +83,8 @@ struct MaskTile {
       const int* winners = shared.winners + (rows.first(y) - top) * width + runs.first(run) - left;
       const int id = winners[0];
       bool same = true;
-      for (int r = 0; r < rows.count && same; ++r)
-        for (int s = 0; s < runs.count; ++s) same &= winners[r * width + s] == id;
+      for (int r = 0; r < rows.used(y) && same; ++r)
+        for (int s = 0; s < runs.used(run); ++s) same &= winners[r * width + s] == id;
       Ids ids;
       if (same) ids.fill(id), write(n, y, run, ids);
       else shared.mixed[team.claim(shared.mixed_count)] = i;
@@ -92,8 +92,8 @@ struct MaskTile {
     team.each(shared.mixed_count, [&](int i) {
       const int y = y0 + shared.mixed[i] / kRuns, run = run0 + shared.mixed[i] % kRuns;
       Ids ids;
-      if (rows.count == 2) blend<2>(n, y, run, ids);
-      else if (rows.count == 3) blend<3>(n, y, run, ids);
+      if (rows.used(y) == 2) blend<2>(n, y, run, ids);
+      else if (rows.used(y) == 3) blend<3>(n, y, run, ids);
       else blend<0>(n, y, run, ids);
       write(n, y, run, ids);
     });

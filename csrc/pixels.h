@@ -47,6 +47,8 @@ struct Taps {
   int size, count;
 
   FASTSEG_PIXEL int first(int i) const { return reinterpret_cast<const int*>(starts)[i]; }
+  // How many of those inputs it needs: the rest have a weight of zero. These follow the starts.
+  FASTSEG_PIXEL int used(int i) const { return first(size + i); }
   FASTSEG_PIXEL float weight(int i, int tap) const {
     return reinterpret_cast<const float*>(weights)[int64_t{i} * count + tap];
   }

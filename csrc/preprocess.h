@@ -16,15 +16,14 @@ struct PreprocessJob {
   Yuv yuv;  // how `frame` holds a picture of three channels, if it is a decoder's
   Paired paired;
   Taps rows, columns;     // the picture has rows.size x columns.size pixels; the rest is zero
-  uintptr_t gain, offset; // floats, one for each channel of the picture
+  uintptr_t gain, offset; // floats, one for each channel of the picture, then zeros past the pitch of `out`
   bool swap_red_and_blue;
   uintptr_t overflow;     // an int that is set if a value does not fit FP16, or null
 };
 
-// A reader gives four channels of the picture, from c on. Those past its last may hold anything.
+// A reader gives four channels of the picture, from c on. Those past its last are finite if it is.
 template <class T>
 struct Interleaved {
-  static FASTSEG_PIXEL int channels(const PreprocessJob& job) { return job.frame.channels; }
   static FASTSEG_PIXEL Lanes<float, 4> read(const PreprocessJob& job, int n, int y, int x, int c) {
     const T* pixel = job.frame.at<T>(n, y, x);
     const auto at = [&](int i) { return float(pixel[least(c + i, job.frame.channels - 1)]); };
@@ -34,7 +33,6 @@ struct Interleaved {
 
 template <class T>
 struct Decoded {
-  static FASTSEG_PIXEL int channels(const PreprocessJob&) { return 3; }
   static FASTSEG_PIXEL Lanes<float, 4> read(const PreprocessJob& job, int n, int y, int x, int) {
     return job.yuv.rgb<float>(job.frame.at<T>(n, 0, 0), y, x);
   }
@@ -61,12 +59,13 @@ struct PreprocessPixel {
     if (unsigned(y) >= unsigned(job.rows.size) || unsigned(x) >= unsigned(job.columns.size)) return pack;
     Lanes<float, 4> pixel = resized(n, y, x, c);
     if (job.swap_red_and_blue && c == 0) pixel = {pixel.lane[2], pixel.lane[1], pixel.lane[0], pixel.lane[3]};
+    Lanes<float, 4> gain, offset;
+    gain.read(reinterpret_cast<const float*>(job.gain) + c), offset.read(reinterpret_cast<const float*>(job.offset) + c);
     FASTSEG_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (c + i >= Reader::channels(job)) break;
-      const float value = pixel.lane[i] * reinterpret_cast<const float*>(job.gain)[c + i] +
-                          reinterpret_cast<const float*>(job.offset)[c + i];
-      if (job.overflow && !(fabsf(value) <= kHalfMax)) *reinterpret_cast<int*>(job.overflow) = 1;
+      const float value = pixel.lane[i] * gain.lane[i] + offset.lane[i];
+      if constexpr (std::is_same_v<Out, Half>)
+        if (job.overflow && !(fabsf(value) <= kHalfMax)) *reinterpret_cast<int*>(job.overflow) = 1;
       pack.lane[i] = Out(value);
     }
     return pack;
@@ -81,7 +80,9 @@ struct PreprocessPixel {
     }
     for (int c = 0; c < job.out.pitch; c += 4) {
       const Pack<Out, 4> pack = four(n, y, x, c);
-      if (job.out.pitch % 4 == 0) {
+      if (job.out.pitch == 3) {
+        out[0] = pack.lane[0], out[1] = pack.lane[1], out[2] = pack.lane[2];
+      } else if (job.out.pitch % 4 == 0) {
         *reinterpret_cast<Pack<Out, 4>*>(out + c) = pack;
       } else {
         for (int i = 0; i < 4; ++i)

@@ -80,14 +80,17 @@ class NativeBackend(Backend):
             return tables[-1].data_ptr()
 
         def table(starts: Tensor, weights: Tensor) -> native.Taps:
-            return native.Taps(address(starts), address(weights), *weights.shape[:2])
+            used = (weights.any(2) * torch.arange(1, weights.shape[1] + 1, dtype=torch.int32)).amax(1)
+            return native.Taps(address(torch.cat([starts, used])), address(weights), *weights.shape[:2])
 
         source, out = (extension.image(memory.buffers[value].data, value.shape.c) for value in (x, node))
         if isinstance(op, ops.Normalise):
             rows, columns = (
                 table(*Taps.resize(_picture_size(node)[i], op.size[i], op.antialias).banded()) for i in (0, 1)
             )
-            gain, offset = (address(torch.tensor(v, dtype=torch.float32)) for v in (op.gain, op.offset))
+            gain, offset = (
+                address(torch.tensor(v + (0,) * 8, dtype=torch.float32)) for v in (op.gain, op.offset)
+            )
             overflow = extension.address(memory.overflow)
             paired = native.Paired(op.pairing.stride, *op.pairing.padding) if op.pairing else native.Paired()
             job: extension.Job = native.PreprocessJob(

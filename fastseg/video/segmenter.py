@@ -23,6 +23,7 @@ class Segmenter:
         on_device: bool,
     ) -> None:
         self._runner, self._device, self._threshold, self._on_device = runner, device, threshold, on_device
+        self._batch = torch.empty(0)
         self._streams = [torch.cuda.Stream(device) for _ in range(3)] if device.type == "cuda" else []
 
     @property
@@ -56,10 +57,13 @@ class Segmenter:
 
         if self._streams:
             return self._start_on_gpu(runner, frames, shape, take)
-        batch = torch.empty(shape, dtype=kind.dtype, device=self._device)
-        for frame, place in zip(frames, batch, strict=True):
+        # Kept, because the first write to fresh memory costs more than the copy.
+        if (self._batch.shape, self._batch.dtype) != (shape, kind.dtype):
+            with torch.inference_mode(False):
+                self._batch = torch.empty(shape, dtype=kind.dtype, device=self._device)
+        for frame, place in zip(frames, self._batch, strict=True):
             frame.pack_into(place)
-        (masks,) = runner(batch, take)
+        (masks,) = runner(self._batch, take)
         return lambda: self._each(masks, shared=len(frames) > 1)
 
     def _start_on_gpu(
