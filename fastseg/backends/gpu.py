@@ -1,6 +1,6 @@
 """The network on Triton kernels. Imported only for a GPU, because Triton is slow to import."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -92,7 +92,7 @@ class TritonBackend(Backend):
         else:
             geometry = geometry._replace(upsample=op.stride)
         dilation = op.dilation if isinstance(op, ops.Conv) else (1, 1)
-        shortcut = _projection(node)
+        shortcut = node.convolutions[1] if node.shortcut else None
         if shortcut:
             geometry = geometry._replace(shortcut_stride=shortcut.stride)
 
@@ -118,13 +118,9 @@ class TritonBackend(Backend):
         return dense, gate.schedule(x.n, x.h * x.w, x.c, dense, self._card)
 
 
-def _projection(node: Node) -> ops.Conv | None:
-    return node.shortcut.view if node.shortcut and isinstance(node.shortcut.view, ops.Conv) else None
-
-
-def _terms(node: Node) -> list[ops.Conv | ops.Deconv]:
+def _terms(node: Node) -> Sequence[ops.Conv | ops.Deconv]:
     """The layers whose products make up the node's sum."""
-    return [op for op in (node.op, _projection(node)) if isinstance(op, ops.Conv | ops.Deconv)]
+    return [node.op] if isinstance(node.op, ops.Deconv) else node.convolutions
 
 
 def _step(step: Step, shape: Shape, memory: Memory) -> epilogue.Step:

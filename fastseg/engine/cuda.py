@@ -23,7 +23,6 @@ class CudaEngine(Engine):
         self._report = torch.zeros(1, dtype=torch.int32).pin_memory()
         self._reported = self._report.numpy()
         self._stream = torch.cuda.current_stream()
-        self._handle = self._stream.cuda_stream
         self._graph: torch.cuda.CUDAGraph | None = None
         super().__init__(plan, checked)
         if all(task.node.op.capturable for task in plan.tasks if isinstance(task.node.op, ops.Foreign)):
@@ -123,11 +122,11 @@ class CudaEngine(Engine):
 
     def _follow_caller(self) -> None:
         """The last call may still be running on the stream that it used."""
-        if torch._C._cuda_getCurrentRawStream(self._device.index) == self._handle:
+        if torch._C._cuda_getCurrentRawStream(self._device.index) == self._stream.cuda_stream:
             return
         stream = torch.cuda.current_stream(self._device)
         stream.wait_stream(self._stream)
-        self._stream, self._handle = stream, stream.cuda_stream
+        self._stream = stream
 
     def __del__(self) -> None:
         # torch reuses freed memory at once on the stream that allocated it, even if another still uses it.

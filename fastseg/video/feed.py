@@ -66,7 +66,10 @@ class Feed:
         """A source has not ended while results of it are still to come."""
         source, state = self.source, self.source.state
         if state in ("ended", "failed") and self.delivered + self.dropped < self.read:
-            state = "running" if not source.stopping.is_set() else "stopped" if state == "ended" else state
+            if not source.stopping.is_set():
+                state = "running"
+            elif state == "ended":
+                state = "stopped"
         return Status(source.name, state, source.error, self.delivered, self.dropped, source.reconnections)
 
     def discard_waiting(self) -> None:
