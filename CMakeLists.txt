@@ -33,6 +33,9 @@ if(CMAKE_CUDA_COMPILER)
   target_link_libraries(_native PRIVATE hopper)
 endif()
 
+# Or GCC would not vectorise a loop that chooses between two computed values.
+target_compile_options(_native PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-trapping-math>)
+
 # torch loads the same OpenMP runtime, so both share one pool of threads.
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

@@ -103,13 +103,23 @@ PYBIND11_MODULE(_native, m) {
       .value("add", Operation::add)
       .value("mul", Operation::mul)
       .value("relu", Operation::relu)
-      .value("sigmoid", Operation::sigmoid);
+      .value("clamp", Operation::clamp)
+      .value("leaky_relu", Operation::leaky_relu)
+      .value("hardsigmoid", Operation::hardsigmoid)
+      .value("hardswish", Operation::hardswish)
+      .value("sigmoid", Operation::sigmoid)
+      .value("silu", Operation::silu)
+      .value("tanh", Operation::tanh)
+      .value("elu", Operation::elu)
+      .value("gelu", Operation::gelu)
+      .value("gelu_tanh", Operation::gelu_tanh)
+      .value("mish", Operation::mish);
   py::enum_<Sampling>(m, "Sampling")
       .value("crop", Sampling::crop)
       .value("nearest", Sampling::nearest)
       .value("bilinear", Sampling::bilinear);
   py::class_<Image>(m, "Image").def(py::init<>()).def(py::init<uintptr_t, Type, int, int, int, int, int>());
-  py::class_<Step>(m, "Step").def(py::init<Operation, Image, bool, Sampling, int, int, float, float, float>());
+  py::class_<Step>(m, "Step").def(py::init<Operation, Image, bool, Sampling, int, int, float, float, float, float, float>());
   bind_pixel_jobs(m), bind_pyramid(m), bind_hopper(m);
   m.def("run_on_cpu", run_on_cpu, py::call_guard<py::gil_scoped_release>());
   m.def("run_on_gpu", [](const Job& job, int device, uintptr_t stream, bool dependent) {

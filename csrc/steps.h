@@ -1,11 +1,9 @@
 // An epilogue as data: the steps that kernels/epilogue.py compiles in, read at run time.
 #pragma once
 
-#include "pixels.h"
+#include "activations.h"
 
 namespace fastseg {
-
-enum class Operation { add, mul, relu, sigmoid };
 
 // Where a step reads its operand for the pixel (y, x). `crop` reads (y + top, x + left), and zero outside.
 // The others scale that position, taken `centre` into the pixel, by the step. A step of 0 broadcasts.
@@ -18,6 +16,10 @@ struct Step {
   Sampling sampling;
   int top, left;
   float step_y, step_x, centre;
+  float first, second;  // of an activation
+
+  FASTSEG_PIXEL bool has_operand() const { return operation == Operation::add || operation == Operation::mul; }
+  FASTSEG_PIXEL Activation activation() const { return {operation, first, second}; }
 };
 
 template <int Most>
@@ -72,14 +74,12 @@ FASTSEG_PIXEL void apply(const Steps<Most>& steps, Pack<float, Lanes>& value, Op
   FASTSEG_ROLLED
   for (int s = 0; s < steps.count; ++s) {
     const Step& step = steps.at[s];
-    if (step.operation == Operation::relu) {
-      each([](float v, int) { return v < 0 ? 0 : v; });  // keeps a NaN
-    } else if (step.operation == Operation::sigmoid) {
-      each([](float v, int) { return 1 / (1 + expf(-v)); });
-    } else {
+    if (step.has_operand()) {
       const Pack<float, Lanes> other = operand(step);
       const bool add = step.operation == Operation::add;
       each([&](float v, int i) { return add ? v + other.lane[i] : v * other.lane[i]; });
+    } else {
+      step.activation()([&](auto function) { each([&](float v, int) { return function(v); }); });
     }
   }
 }

@@ -17,8 +17,9 @@ Job: TypeAlias = native.PreprocessJob | native.MaskJob | native.OverlayJob | nat
 
 
 def image(tensor: Tensor, channels: int) -> native.Image:
-    """An N x H x W x pitch tensor, which the caller keeps alive."""
+    """An N x H x W x pitch tensor, or some channels of one, which the caller keeps alive."""
     batch, height, width, pitch = tensor.shape
+    pitch = pitch if tensor.is_contiguous() else tensor.stride(2)  # torch gives a side of 1 any stride
     kind = native.Type.__members__[str(tensor.dtype).removeprefix("torch.")]
     return native.Image(tensor.data_ptr(), kind, batch, height, width, channels, pitch)
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from fastseg.ir import Graph, Node, Pair, Shape, Step, Yuv, ops
 
 
-def run(graph: Graph, x: Tensor) -> list[Tensor]:
-    values = {graph.input: x}
+def run(graph: Graph, *inputs: Tensor) -> list[Tensor]:
+    values = {node: inputs[index] for index, node in graph.inputs.items()}
     for node in graph.nodes:
         if node not in values:
             values[node] = evaluate(node, values)
@@ -49,6 +49,29 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
         case ops.MaxPool(window, stride, _, dilation), [x]:
             x, padding = padded(x, op, shape.hw, -math.inf)
             return F.max_pool2d(x, window, stride, padding, dilation)
+        case ops.AvgPool(window, stride, padding, count_padding, ceil_mode), [x]:
+            return F.avg_pool2d(x, window, stride, padding, ceil_mode, count_padding)
+        case ops.Winners(), [x]:
+            return _winners(x, op, shape)
+        case ops.Unpool(), [x, winners]:
+            return _unpool(x, winners.long(), op, shape)
+        case ops.Resample(mode, align_corners, factors, antialias), [x]:
+            aligned = None if mode == "area" else align_corners
+            return F.interpolate(
+                x, None if factors else shape.hw, factors, mode, aligned, antialias=antialias
+            )
+        case ops.Extend(mode, (top, left)), [x]:
+            return F.pad(x, (left, shape.w - x.shape[3] - left, top, shape.h - x.shape[2] - top), mode)
+        case ops.Concat(), _:
+            return torch.cat(inputs, 1)
+        case ops.Channels(start), [x]:
+            return x.narrow(1, start, shape.c)
+        case ops.GroupNorm(groups, eps), [x]:
+            return torch.group_norm(x.contiguous(), groups, eps=eps)
+        case ops.AcrossChannels("layer_norm", eps), [x]:
+            return F.layer_norm(x.movedim(1, 3), (shape.c,), eps=eps).movedim(3, 1)
+        case ops.AcrossChannels(kind), [x]:
+            return getattr(x, kind)(1)
         case ops.Mean(), [x]:
             return x.mean((2, 3), keepdim=True)
         case ops.Gate(weight, bias), [x]:
@@ -65,8 +88,14 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             return a + b
         case ops.Mul(), [a, b]:
             return a * b
+        case ops.Activation("clamp", bounds), [x]:
+            return x.clamp(*bounds)
+        case ops.Activation("leaky_relu" | "elu" as kind, (slope, _)), [x]:
+            return getattr(F, kind)(x, slope)
+        case ops.Activation("gelu_tanh"), [x]:
+            return F.gelu(x, approximate="tanh")
         case ops.Activation(kind), [x]:
-            return x.relu() if kind == "relu" else x.sigmoid()
+            return getattr(F, kind)(x)
         case ops.Cells(side=side), [x]:
             sums = F.avg_pool2d(
                 _window(x, (0, 0), (side * shape.h, side * shape.w)), side, divisor_override=1
@@ -109,6 +138,26 @@ def _window(x: Tensor, origin: Pair, size: Pair, fill: float = 0.0) -> Tensor:
     if max(margins) > 0:
         x = F.pad(x, [max(margin, 0) for margin in margins], value=fill)
     return x.narrow(2, max(top, 0), height).narrow(3, max(left, 0), width)
+
+
+def _winners(x: Tensor, op: ops.Winners, shape: Shape) -> Tensor:
+    (rows, columns), (down, across) = op.window, op.stride
+    x = _window(x, (-op.padding[0], -op.padding[1]), (op.reach(0, shape.h), op.reach(1, shape.w)), -math.inf)
+    return x.unfold(2, rows, down).unfold(3, columns, across).flatten(4).argmax(4).float()
+
+
+def _unpool(x: Tensor, winners: Tensor, op: ops.Unpool, shape: Shape) -> Tensor:
+    top, left = (
+        torch.arange(x.shape[2 + axis], device=x.device) * op.pool.stride[axis] - op.pool.padding[axis]
+        for axis in (0, 1)
+    )
+    rows, columns = top[:, None] + winners // op.pool.window[1], left + winners % op.pool.window[1]
+    pixels = shape.h * shape.w
+    kept = (rows >= 0) & (columns >= 0) & (rows < op.size[0]) & (columns < op.size[1])
+    offsets = torch.where(kept, rows * op.size[1] + columns, pixels).clamp(max=pixels)
+    return (
+        x.new_zeros(*shape[:2], pixels + 1).scatter(2, offsets.flatten(2), x.flatten(2))[..., :-1].view(shape)
+    )
 
 
 def padded(x: Tensor, op: ops.Conv | ops.MaxPool, out: Pair, fill: float = 0.0) -> tuple[Tensor, Pair]:

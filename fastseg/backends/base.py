@@ -18,7 +18,9 @@ Launch: TypeAlias = Callable[[], None]
 class Buffer:
     """N x H x W x pitch, where the channels past the real ones must stay finite.
 
-    It is contiguous, except that a pooled convolution may write into a rectangle of a larger buffer.
+    It is contiguous, with two exceptions. A pooled convolution may write into a rectangle of a larger buffer.
+    And if a backend `takes_slices`, any value may be some channels of a concatenation, so that its pixels lie
+    further apart than its pitch. On a GPU such a slice is whole vectors of 8, except for `ops.Channels`.
     """
 
     data: Tensor
@@ -61,6 +63,10 @@ class Backend:
     def refusal(self, node: Node) -> str | None:
         """Why this backend cannot run a node that has one of its ops."""
         return None
+
+    def takes_slices(self, node: Node) -> bool:
+        """Whether the node's result and its sources may lie inside wider buffers, among other values."""
+        return False
 
     def scratch_bytes(self, node: Node) -> int:
         return 0

@@ -14,7 +14,10 @@ from fastseg.ir import ANCHORS, Node, Shape, Step, ops
 
 class CpuBackend(TorchBackend):
     name = "cpu"
-    handles = (*ANCHORS, ops.MaxPool)
+    handles = (*ANCHORS, ops.MaxPool, ops.Winners, ops.Unpool, ops.Channels)
+
+    def takes_slices(self, node: Node) -> bool:
+        return not self._is_onednn(node)
 
     def scratch_bytes(self, node: Node) -> int:
         return 4 * math.prod(node.unpooled) if node.pool and self._is_onednn(node) else 0
@@ -40,7 +43,7 @@ class CpuBackend(TorchBackend):
         steps = list(node.epilogue)
         skip = steps.pop(0) if steps and isinstance(steps[0].op, ops.Add) else None
         # An activation commutes with the pool, after which there is less to do.
-        last = [steps.pop()] if steps and isinstance(steps[-1].op, ops.Activation) else []
+        last = [steps.pop()] if steps and steps[-1].op == ops.Activation("relu") else []
 
         def launch() -> None:
             if skip:
@@ -75,8 +78,8 @@ def _apply_in_place(steps: list[Step], y: Tensor, values: Mapping[Node, Tensor],
                 y.mul_(reference.operand(step, values, shape))
             case ops.Activation("relu"):
                 y.relu_()
-            case ops.Activation("sigmoid"):
-                y.sigmoid_()
+            case _:
+                y.copy_(reference.apply(step.op, [y], shape))
 
 
 def _pool_into(out: Tensor, y: Tensor, window: int) -> None:

@@ -42,6 +42,7 @@ def native_step(step: Step, shape: Shape, image: Callable[[Node], native.Image])
         *origin,
         *steps,
         centre,
+        *(step.op.numbers if isinstance(step.op, ops.Activation) else (0, 0)),
     )
 
 

@@ -16,6 +16,9 @@ class TorchBackend(Backend):
 
     name = "torch"
 
+    def takes_slices(self, node: Node) -> bool:
+        return True
+
     def build(self, node: Node, memory: Memory) -> Launch:
         moved = self.moved(node)
         sources = {source: memory.buffers[source].nchw for source in node.sources}

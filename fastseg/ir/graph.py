@@ -109,8 +109,13 @@ class Graph:
         return tuple(done)
 
     @property
+    def inputs(self) -> dict[int, Node]:
+        """By index. One that no output needs is missing."""
+        return {node.op.index: node for node in self.nodes if isinstance(node.op, Input)}
+
+    @property
     def input(self) -> Node:
-        return next(node for node in self.nodes if isinstance(node.op, Input))
+        return self.inputs[min(self.inputs)]
 
     @property
     def readers(self) -> Counter[Node]:

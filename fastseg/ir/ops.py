@@ -21,9 +21,10 @@ Interpolation: TypeAlias = Literal["bilinear", "nearest", "nearest-exact"]
 
 @dataclass(frozen=True)
 class Input:
-    """The graph's input: FP32 values, or a frame's integers."""
+    """One of the graph's inputs: FP32 values, or a frame's integers."""
 
     dtype: torch.dtype = torch.float32
+    index: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,39 @@ class MaxPool(Sliding):
 
 
 @dataclass(frozen=True)
+class AvgPool(Sliding):
+    window: Pair
+    stride: Pair
+    padding: Pair = (0, 0)  # on both sides
+    count_padding: bool = True
+    ceil_mode: bool = False
+
+    dilation = (1, 1)
+
+
+@dataclass(frozen=True)
+class Winners(Sliding):
+    """Which pixel of its window a max pool takes, counted along the rows. The first of equal ones wins."""
+
+    window: Pair
+    stride: Pair
+    padding: Pair = (0, 0)
+
+    dilation = (1, 1)
+
+
+@dataclass(frozen=True)
+class Unpool:
+    """Of values and their `Winners`: each value at its winner's pixel, among zeros. Windows do not overlap.
+
+    As in torch, that pixel is an offset into the pooled picture of `size`, even in an output of another size.
+    """
+
+    pool: Winners
+    size: Pair
+
+
+@dataclass(frozen=True)
 class Mean:
     """The mean of each channel over the whole image."""
 
@@ -106,6 +140,24 @@ class Resize:
 
 
 @dataclass(frozen=True)
+class Resample:
+    """A resize to the node's shape that reads more than four pixels. "area" is an adaptive average pool."""
+
+    mode: Literal["area", "bicubic", "bilinear"]
+    align_corners: bool = False
+    scale_factor: tuple[float, float] | None = None
+    antialias: bool = False
+
+
+@dataclass(frozen=True)
+class Extend:
+    """The input, padded with its own pixels."""
+
+    mode: Literal["reflect", "replicate", "circular"]
+    padding: Pair
+
+
+@dataclass(frozen=True)
 class Crop:
     """The input from `origin` on. Pixels outside the input are zero, so this pads too."""
 
@@ -130,6 +182,34 @@ class Pyramid:
 
 
 @dataclass(frozen=True)
+class Concat:
+    """Its inputs' channels, one after another. It has no launch: each input is written into its place."""
+
+
+@dataclass(frozen=True)
+class Channels:
+    """A copy of the input's channels from `start` on. Unlike other ops, it reads and writes at any offset."""
+
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    """Each image's groups of channels, brought to a mean of 0 and a variance of 1."""
+
+    groups: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class AcrossChannels:
+    """A function of each pixel's channels. A layer norm brings them to a mean of 0 and a variance of 1."""
+
+    kind: Literal["softmax", "log_softmax", "layer_norm"]
+    eps: float = 0.0
+
+
+@dataclass(frozen=True)
 class Flatten:
     """N x C x H x W to N x CHW."""
 
@@ -151,7 +231,17 @@ class Mul:
 
 @dataclass(frozen=True)
 class Activation:
-    kind: Literal["relu", "sigmoid"]
+    kind: Literal[
+        "relu", "clamp", "leaky_relu", "hardsigmoid", "hardswish", "sigmoid", "silu", "tanh", "elu", "gelu",
+        "gelu_tanh", "mish",
+    ]  # fmt: skip
+    numbers: tuple[float, float] = (0.0, 0.0)  # a clamp's bounds, a leaky ReLU's slope or an ELU's alpha
+
+    @property
+    def rises(self) -> bool:
+        """Whether it never falls, and so commutes with a max pool."""
+        has_slope = self.kind in ("leaky_relu", "elu") and self.numbers[0] >= 0
+        return has_slope or self.kind in ("relu", "clamp", "hardsigmoid", "sigmoid", "tanh")
 
 
 @dataclass(frozen=True)
@@ -219,4 +309,5 @@ class Foreign:
 Op: TypeAlias = (
     Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Flatten | Identity
     | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign
+    | AvgPool | Resample | Extend | Winners | Unpool | Concat | Channels | GroupNorm | AcrossChannels
 )  # fmt: skip

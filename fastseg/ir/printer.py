@@ -37,14 +37,20 @@ def _op(op: ops.Op) -> str:
             return f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
         case ops.Deconv(weight, _, stride):
             return f"deconv {weight.shape[2]}x{weight.shape[3]}{_pair('stride', stride)}"
-        case ops.MaxPool(window, stride):
-            return f"maxpool {window[0]}x{window[1]}{_pair('stride', stride)}"
+        case ops.MaxPool(window, stride) | ops.AvgPool(window, stride) | ops.Winners(window, stride):
+            return f"{type(op).__name__.lower()} {window[0]}x{window[1]}{_pair('stride', stride)}"
         case ops.Gate():
             return "mean, conv 1x1"
-        case ops.Resize(mode):
+        case ops.Resample("area"):
+            return "adaptive avgpool"
+        case ops.Resize(mode) | ops.Resample(mode):
             return f"{mode} resize"
-        case ops.Activation(kind):
+        case ops.Extend(mode):
+            return f"{mode} padding"
+        case ops.Activation(kind) | ops.AcrossChannels(kind):
             return kind
+        case ops.Channels():
+            return "copy channels"
         case ops.Identity():
             return "copy"
         case ops.Normalise(pairing=pairing, yuv=yuv):

@@ -9,12 +9,15 @@ from fastseg.ir.printer import describe
 from fastseg.ir.sizes import Shape
 
 # The ops whose kernels apply an epilogue.
-ANCHORS = (ops.Conv, ops.Deconv, ops.Gate, ops.Mean, ops.Resize, ops.Crop, ops.Identity)
+ANCHORS = (
+    ops.Conv, ops.Deconv, ops.Gate, ops.Mean, ops.Resize, ops.Crop, ops.Identity,
+    ops.AvgPool, ops.Resample, ops.Extend, ops.GroupNorm, ops.AcrossChannels,
+)  # fmt: skip
 
 
 def verify(graph: Graph) -> None:
-    if sum(isinstance(node.op, ops.Input) for node in graph.nodes) != 1:
-        raise AssertionError("a graph has exactly one input")
+    if not 0 < len(graph.inputs) == sum(isinstance(node.op, ops.Input) for node in graph.nodes):
+        raise AssertionError("a graph has inputs, each with an index of its own")
     for node in graph.nodes:
         for holds, rule in _conditions(node):
             if not holds:
@@ -28,7 +31,8 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
 def _conditions(node: Node) -> Iterator[tuple[bool, str]]:
     op, shape, inputs = node.op, node.unpooled, [x.shape for x in node.inputs]
     yield all(type(side) is int and side > 0 for side in shape), "sizes must be positive integers"
-    arity = {ops.Input: 0, ops.Constant: 0, ops.Add: 2, ops.Mul: 2, ops.Foreign: len(inputs)}
+    arity = {ops.Input: 0, ops.Constant: 0, ops.Add: 2, ops.Mul: 2, ops.Unpool: 2}
+    arity |= dict.fromkeys([ops.Concat, ops.Foreign], len(inputs))
     yield len(inputs) == arity.get(type(op), 1), "wrong number of inputs"
     yield _fits(op, inputs, shape), f"the shape does not follow from {', '.join(map(str, inputs))}"
     yield not node.epilogue or isinstance(op, ANCHORS), "this op takes no epilogue"
@@ -59,8 +63,16 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
             return (x.n, x.c, shape.c, shape.c) == (shape.n, weight.shape[1] * groups, len(weight), len(bias))
         case ops.Add() | ops.Mul() | ops.Identity(), _:
             return all(_broadcasts(x, shape) for x in inputs)
-        case ops.Activation(), [x]:
+        case ops.Activation() | ops.AcrossChannels(), [x]:
             return x == shape
+        case ops.GroupNorm(groups), [x]:
+            return x == shape and x.c % groups == 0
+        case ops.Concat(), _:
+            return sum(x.c for x in inputs) == shape.c and all(x._replace(c=shape.c) == shape for x in inputs)
+        case ops.Channels(start), [x]:
+            return 0 <= start <= x.c - shape.c and x._replace(c=shape.c) == shape
+        case ops.Unpool(), [x, winners]:
+            return x == winners and x[:2] == shape[:2]
         case ops.Mean(), [x]:
             return x.at((1, 1)) == shape
         case ops.Flatten(), [x]:
@@ -78,7 +90,7 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
             return inside and shape == x.at((len(rows), len(columns)))
         case ops.Pyramid(graph), [x]:
             return (graph.input.shape, graph.outputs[0].shape) == (x, shape)
-        case ops.Crop() | ops.MaxPool(), [x]:
+        case ops.Crop() | ops.MaxPool() | ops.AvgPool() | ops.Resample() | ops.Extend() | ops.Winners(), [x]:
             return x[:2] == shape[:2]
         case ops.Mask(classes, _, threshold), [x]:
             return shape[:2] == (x.n, 1 if threshold is None else classes)

@@ -53,8 +53,7 @@ def fuse_epilogue(node: Node, readers: Readers) -> Node | None:
         return None
 
     def can_carry(x: Node) -> bool:
-        # Both activations rise, so they commute with a max pool.
-        in_order = x.pool is None or isinstance(node.op, ops.Activation)
+        in_order = x.pool is None or (isinstance(node.op, ops.Activation) and node.op.rises)
         return isinstance(x.op, ANCHORS) and readers[x] == 1 and x.shape == node.shape and in_order
 
     # A bare view is the worst carrier, because the other input's kernel can read through it for nothing.
