@@ -3,7 +3,7 @@ project(fastseg LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
-set(sources csrc/bindings.cpp csrc/cpu.cpp)
+set(sources csrc/bindings.cpp csrc/cpu.cpp csrc/cpu/convolve.cpp)
 
 # CUDA is optional: setup.py names a compiler when it finds one. It must be enabled before
 # pybind11_add_module.
@@ -40,4 +40,19 @@ target_compile_options(_native PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-tra
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+# The convolutions are compiled once for each instruction set, and chosen at run time. On ARM the baseline is NEON.
+function(add_convolutions set)
+  add_library(${set} OBJECT csrc/cpu/kernels.cpp)
+  set_target_properties(${set} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${set} PRIVATE FASTSEG_SET=${set})
+  target_compile_options(${set} PRIVATE -O2 -ffp-contract=fast -fno-trapping-math -fopenmp-simd ${ARGN})
+  target_link_libraries(_native PRIVATE ${set})
+endfunction()
+
+add_convolutions(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_convolutions(avx2 -mavx2 -mfma)
+  add_convolutions(avx512 -mavx512f -mfma -mprefer-vector-width=512)
 endif()

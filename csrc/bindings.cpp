@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/bindings.h"
 #include "jobs.h"
 
 namespace py = pybind11;
@@ -121,6 +122,7 @@ PYBIND11_MODULE(_native, m) {
   py::class_<Image>(m, "Image").def(py::init<>()).def(py::init<uintptr_t, Type, int, int, int, int, int>());
   py::class_<Step>(m, "Step").def(py::init<Operation, Image, bool, Sampling, int, int, float, float, float, float, float>());
   bind_pixel_jobs(m), bind_pyramid(m), bind_hopper(m);
+  cpu::bind(m.def_submodule("cpu"));
   m.def("run_on_cpu", run_on_cpu, py::call_guard<py::gil_scoped_release>());
   m.def("run_on_gpu", [](const Job& job, int device, uintptr_t stream, bool dependent) {
     run_on_gpu(job, device, {stream, dependent});

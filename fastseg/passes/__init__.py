@@ -31,7 +31,7 @@ def optimise(graph: Graph) -> Graph:
 
 
 def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights) -> Graph:
-    """Runs for each plan on a GPU. A rewrite stands only if a kernel that gains by it takes the result."""
+    """Runs for each plan. A rewrite stands only if a kernel that gains by it takes the result."""
 
     def has_kernel(node: Node) -> bool:
         return backend_of(node) != "torch"

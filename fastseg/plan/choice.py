@@ -22,7 +22,7 @@ class Backends:
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
         if target.card is None:
-            kinds.append(CpuBackend)
+            kinds += [CpuBackend] if dtype == torch.float32 else []  # PyTorch imitates a GPU's FP16
         else:
             kinds += (
                 [PyramidBackend, HopperBackend]

@@ -59,8 +59,7 @@ def plan(
 ) -> Plan:
     backends = Backends(target, dtype, weights, timed)
     graph = _with_input_as(graph, dtype)
-    if target.card:
-        graph = passes.specialise(graph, lambda node: backends.choose(node).backend.name, weights)
+    graph = passes.specialise(graph, lambda node: backends.choose(node).backend.name, weights)
     layouts = {node: _layout(node, target, dtype) for node in graph.nodes}
 
     # Cells and pastes have no launch: the one that makes their input writes them.

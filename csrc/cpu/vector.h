@@ -1,0 +1,95 @@
+// The widest vector of the instruction set that this unit is compiled for.
+//
+// Everything in these headers has internal linkage, and calls only what is always inlined. Otherwise the linker
+// could give one set's copy of a function to the others.
+#pragma once
+
+#include "job.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define FASTSEG_INLINE __attribute__((always_inline))
+#define FASTSEG_APART __attribute__((noinline))
+
+namespace fastseg::cpu {
+namespace {
+
+// The sums of kRows pixels by kVectors vectors fill three quarters of the registers.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kVectors = 4;
+#else
+constexpr int kLanes = 4, kVectors = 2;
+#endif
+constexpr int kRows = 6, kPanel = kLanes * kVectors;
+constexpr int kLine = 16;  // floats in a cache line
+
+typedef float Vector __attribute__((vector_size(4 * kLanes)));
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+// A load may pass a value's last channel, since buffers end in spare bytes. Those lanes are never summed or stored.
+FASTSEG_PIXEL Vector get(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
+FASTSEG_PIXEL void put(float* to, Vector value) { *reinterpret_cast<Unaligned*>(to) = value; }
+FASTSEG_PIXEL Vector spread(float value) { return value - Vector{}; }
+
+FASTSEG_PIXEL void put_first(float* to, Vector value, int count) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1u << count) - 1), value);
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps(to, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)), value);
+#else
+  FASTSEG_UNROLL
+  for (int i = 0; i < kLanes; ++i)
+    if (i < count) to[i] = value[i];
+#endif
+}
+
+// Both keep a NaN.
+FASTSEG_PIXEL Vector larger(Vector a, Vector b) { return b != b ? b : b > a ? b : a; }
+FASTSEG_PIXEL Vector bounded(Vector value, Vector low, Vector high) {
+  value = low > value ? low : value;
+  return high < value ? high : value;
+}
+
+// Asks for a line in the second-level cache. Any address will do.
+FASTSEG_PIXEL void fetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+FASTSEG_PIXEL void fetch(const float* from, int count) {
+  for (int i = 0; i < count; i += kLine) fetch(reinterpret_cast<uintptr_t>(from) + 4 * i);
+}
+
+FASTSEG_PIXEL int parts(int count, int size) { return (count + size - 1) / size; }
+FASTSEG_PIXEL int whole(int count, int size) { return parts(count, size) * size; }
+
+// Hands out a thread's scratch memory. With none to hand out, it only adds up the sizes.
+struct Scratch {
+  char* memory;
+  size_t used = 0;
+
+  template <class T>
+  T* take(int64_t count) {
+    T* taken = memory ? reinterpret_cast<T*>(memory + used) : nullptr;
+    used += (count * sizeof(T) + 63) / 64 * 64;
+    return taken;
+  }
+};
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls `work` with `count`, from 1 to Most, as a constant.
+template <int Most, class Work>
+FASTSEG_PIXEL void with_constant(int count, Work work) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_constant<Most - 1>(count, work);
+  work(Constant<Most>{});
+}
+
+}  // namespace
+}  // namespace fastseg::cpu

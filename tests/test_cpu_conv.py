@@ -1,0 +1,193 @@
+"""The CPU's convolutions against the reference, on every instruction set that this processor has."""
+
+import math
+import random
+from dataclasses import replace
+from typing import get_args, get_type_hints
+
+import pytest
+import torch
+from support import CPU, error
+
+from fastseg import reference
+from fastseg.backends import Buffer, CpuBackend, Memory
+from fastseg.extension import native
+from fastseg.ir import Node, Pool, Shape, Step, ops
+from fastseg.kernels import cpu
+from fastseg.weights import Weights
+
+RELU = Step(ops.Activation("relu"))
+KINDS = get_args(get_type_hints(ops.Activation)["kind"])
+
+
+@pytest.fixture(params=native.cpu.supported_kernels(), ids=lambda kernels: kernels.name)
+def backend(request):
+    return CpuBackend(CPU, torch.float32, Weights(), kernels=request.param)
+
+
+def value(*shape):
+    return Node(ops.Input(), (), Shape(*shape))
+
+
+def pair(number):
+    return number if isinstance(number, tuple) else (number, number)
+
+
+def conv(shape, outputs, window, stride=1, padding=None, dilation=1, groups=1, size=None):
+    x, window, stride, dilation = value(*shape), pair(window), pair(stride), pair(dilation)
+    padding = tuple(window[i] // 2 * dilation[i] for i in (0, 1)) if padding is None else pair(padding)
+    weight = torch.randn(outputs, shape[1] // groups, *window)
+    op = ops.Conv(weight / weight[0].numel() ** 0.5, torch.randn(outputs), stride, padding, dilation, groups)
+    size = size or [max((shape[2 + i] + 2 * padding[i] - op.reach(i, 1)) // stride[i] + 1, 1) for i in (0, 1)]
+    return Node(op, (x,), Shape(shape[0], outputs, *size))
+
+
+def deconv(shape, outputs, window, stride, padding=0, spare=0):
+    window, stride, padding = pair(window), pair(stride), pair(padding)
+    op = ops.Deconv(torch.randn(outputs, shape[1], *window) / 4, torch.randn(outputs), stride, padding)
+    size = [max((shape[2 + i] - 1) * stride[i] + window[i] - 2 * padding[i] + spare, 1) for i in (0, 1)]
+    return Node(op, (value(*shape),), Shape(shape[0], outputs, *size))
+
+
+def pooled(node, window, stride=None, padding=0, rounding=math.ceil):
+    stride = stride or window
+    size = [max(rounding((side + 2 * padding - window) / stride) + 1, 1) for side in node.shape.hw]
+    size = [n - ((n - 1) * stride - padding >= side) for n, side in zip(size, node.shape.hw, strict=True)]
+    return replace(node, shape=node.shape.at(tuple(size)), pool=Pool(window, stride, padding, node.shape.hw))
+
+
+def then(node, *steps):
+    return replace(node, epilogue=(*node.epilogue, *steps))
+
+
+def residual(node):
+    return then(node, Step(ops.Add(), value(*node.shape)), RELU)
+
+
+def operands(node):
+    """A step for each way to read one."""
+    n, c, h, w = node.shape
+    return [
+        Step(ops.Mul(), value(n, c, 1, 1)),
+        Step(ops.Add(), value(n, c, 3, 4), ops.Resize("bilinear", (h + 1, w + 2), origin=(1, 1))),
+        Step(ops.Mul(), value(n, 1, 5, 3), ops.Resize("bilinear", (h, w), align_corners=True)),
+        Step(ops.Add(), value(n, c, 4, 3), ops.Resize("nearest", (h, w))),
+        Step(ops.Add(), value(n, c, h, w + 1), ops.Crop((-1, 2))),
+        Step(ops.Mul(), value(1, 1, h, w)),
+        Step(ops.Add(), value(1, c, h, 1)),
+        Step(ops.Add(), value(n, c, h, w)),
+    ]
+
+
+def surrounded(shape, margin, frame=0):
+    """NaN, and a buffer inside it. It ends as the engine's buffers do, in 64 spare bytes."""
+    n, c, h, w = shape
+    sides = n, h + 2 * frame, w + 2 * frame, c + 2 * margin
+    whole = torch.full((math.prod(sides) + 16,), math.nan)
+    inner = whole[:-16].view(sides)[:, frame : frame + h, frame : frame + w, margin : margin + c]
+    return whole, Buffer(inner, c)
+
+
+def run(backend, node, margin=0, frame=0, in_place=False, values=None):
+    """The launch, its result and the reference's. It must write nothing beside its result."""
+    values = values or {source: torch.randn(source.shape) for source in node.sources}
+    buffers = {source: surrounded(source.shape, margin)[1] for source in node.sources}
+    whole, buffers[node] = surrounded(node.shape, margin, frame)
+    if in_place:
+        buffers[node.skip] = buffers[node]
+    for source, x in values.items():
+        buffers[source].nchw.copy_(x)
+    launch = backend.build(node, Memory(buffers, torch.empty(0), None))
+    launch()
+    result = buffers[node].nchw.clone()
+    buffers[node].data.fill_(math.nan)
+    assert whole.isnan().all()
+    return launch, result, reference.evaluate(node, values)
+
+
+def check(backend, node, method=None, **placement):
+    launch, result, expected = run(backend, node, **placement)
+    assert launch.method == method or method is None
+    assert error(result, expected) < 2e-5
+
+
+WINOGRAD = {
+    "3x3": lambda: conv((2, 37, 19, 23), 83, 3),
+    "valid": lambda: conv((1, 32, 18, 22), 32, 3, padding=0),
+    "cropped": lambda: conv((1, 32, 25, 27), 21, 3, padding=(-2, 5), size=(19, 35)),
+    "dilated": lambda: conv((1, 48, 31, 23), 40, 3, dilation=(2, 3)),
+    "slabs": lambda: conv((1, 530, 15, 16), 70, 3),
+    "grouped": lambda: conv((1, 72, 19, 23), 90, 3, groups=2),
+    "4x4": lambda: conv((1, 33, 20, 17), 24, 4),
+    "5x5": lambda: conv((1, 33, 15, 17), 24, 5),
+    "stem": lambda: conv((2, 3, 57, 83), 64, 7, 2),
+}
+DIRECT = {
+    "1x1": lambda: conv((2, 300, 9, 13), 83, 1),
+    "strided": lambda: conv((1, 19, 17, 22), 35, 3, 2),
+    "uneven": lambda: conv((2, 3, 21, 19), 16, (8, 5), (1, 3), (3, -1)),
+    "atrous": lambda: conv((1, 280, 14, 15), 20, 3, dilation=12),
+    "one channel": lambda: conv((1, 70, 9, 10), 1, 7),
+    "dense": lambda: conv((1, 24, 5, 7), 130, (5, 7), padding=0),
+    "narrow groups": lambda: conv((1, 24, 11, 13), 24, 3, 2, groups=6),
+    "multiplier": lambda: conv((1, 5, 11, 13), 15, 2, groups=5),
+}
+DEPTHWISE = {
+    "3x3 depthwise": lambda: conv((2, 83, 13, 17), 83, 3, groups=83),
+    "5x5 depthwise": lambda: conv((1, 8, 19, 14), 8, 5, 2, dilation=2, groups=8),
+}
+LAYERS = [
+    pytest.param(make, method, id=name)
+    for method, layers in [("winograd", WINOGRAD), ("direct", DIRECT), ("depthwise", DEPTHWISE)]
+    for name, make in layers.items()
+]
+
+
+@pytest.mark.parametrize(("make", "method"), LAYERS)
+def test_a_layer(backend, make, method):
+    node = make()
+    check(backend, node, method)
+    check(backend, residual(node), margin=3)
+    check(backend, residual(node), in_place=True)
+    check(backend, then(node, *operands(node), RELU), margin=1)
+    check(backend, pooled(residual(node), 2), frame=2)
+    check(backend, pooled(then(node, RELU), 4, rounding=math.floor))
+    check(backend, pooled(node, 3, 2, 1), margin=2)
+
+
+@pytest.mark.parametrize(
+    "geometry", [(4, 2, 1), (2, 2), (3, 2, 1, 1), (16, 8, 11), ((3, 1), (1, 3), (0, 1)), (6, 2, 2), (3, 1, 1)]
+)
+def test_a_deconvolution(backend, geometry):
+    node = deconv((2, 21, 9, 11), 19, *geometry)
+    check(backend, node)
+    check(backend, residual(node), margin=3)
+    check(backend, then(node, *operands(node)))
+
+
+def drawn(draw):
+    """Any layer, with any ending."""
+    pick, between = draw.choice, draw.randint
+
+    def twice(low, high):
+        return pick([pair(between(low, high))] * 3 + [(between(low, high), between(low, high))])
+
+    groups = pick([1, 1, 1, 2, 3, 20])
+    depth, channels = (pick([1, 2, 3, 8, 17, 40, 70][: 4 if groups > 3 else 7]) for _ in range(2))
+    shape = between(1, 2), depth * groups, between(1, 30), between(1, 30)
+    if draw.random() < 0.15:
+        node = deconv(shape, channels, twice(1, 6), twice(1, 3), twice(0, 3), between(0, 2))
+    else:
+        slide = pick([3, twice(1, 8)]), pick([1, twice(1, 3)]), twice(0, 4), pick([1, 1, twice(1, 4)])
+        node = conv(shape, channels * groups, *slide, groups)
+    node = then(node, *draw.sample([*operands(node), Step(ops.Activation("silu"))], between(0, 2)))
+    if isinstance(node.op, ops.Conv) and draw.random() < 0.3:
+        node = pooled(node, *pick([(2,), (4,), (8,), (3, 2, 1), (3, 3), (2, 3), (1, 2)]))
+    return node
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(1500, marks=pytest.mark.exhaustive)])
+def test_drawn_layers(backend, count):
+    draw = random.Random(count)
+    for _ in range(count):
+        check(backend, drawn(draw), margin=draw.choice([0, 0, 5]))
