@@ -2,13 +2,14 @@
 
 import warnings
 
-from fastseg.errors import FallbackWarning, UnsupportedError
+from fastseg.errors import FallbackWarning, InputError, UnsupportedError
 from fastseg.framing import FrameRequest, Framing
 from fastseg.ir import Shape
 from fastseg.network import Network, Static
 from fastseg.plan import Fallback, check_size, explain, fallbacks
 from fastseg.preprocess import Preprocess
 from fastseg.runner import Options, Runner
+from fastseg.signature import TensorRequest
 
 
 class Builder:
@@ -18,7 +19,7 @@ class Builder:
         self._options = options
         self._reported: set[str] = set()
 
-    def runner(self, request: Shape | FrameRequest) -> Runner | None:
+    def runner(self, request: TensorRequest | FrameRequest) -> Runner | None:
         """None for a tensor that goes straight to the PyTorch model, whose outputs may be anything."""
         planned = self._plan(request)
         if isinstance(planned, Fallback):
@@ -27,7 +28,7 @@ class Builder:
         self._report(fallbacks(planned.plan))
         return planned
 
-    def explain(self, request: Shape | FrameRequest) -> str:
+    def explain(self, request: TensorRequest | FrameRequest) -> str:
         planned = self._plan(request)
         return f"fallback to {planned}" if isinstance(planned, Fallback) else explain(planned.plan)
 
@@ -40,27 +41,39 @@ class Builder:
             self._reported.update(fallback.cause for fallback in new)
             warnings.warn(f"fastseg falls back to {text}", FallbackWarning, stacklevel=5)
 
-    def _plan(self, request: Shape | FrameRequest) -> Runner | Fallback:
-        if isinstance(request, Shape):
+    def _plan(self, request: TensorRequest | FrameRequest) -> Runner | Fallback:
+        if isinstance(request, TensorRequest):
             static = self._traced(request)
             if isinstance(static, str):
                 return Fallback("torch", "the whole model", static)
         else:
             normalise, shape = self._framing.fit(request)
-            static = self._traced(shape)
+            static = self._traced(TensorRequest((shape,)))
+            self._check_scores(shape)
             if isinstance(static, str):
                 static = self._network.untraced(shape, static)
             static = self._framing.wrap(static, normalise, request)
         return Runner(static, self._options, self._report)
 
-    def _traced(self, shape: Shape) -> Static | str:
+    def _traced(self, request: TensorRequest) -> Static | str:
         """The graph, or why there is none."""
-        check_size("the network's input", shape)
-        self._network.probe.outcome(shape)  # raises what the model raises; tracing skips some of its checks
-        self._framing.note_accepted(shape)
+        if request.problem:
+            return request.problem
+        for shape in request.shapes:
+            check_size("the network's input", shape)
+        self._network.probe.check(request)  # tracing skips some of the model's own checks
+        self._framing.note_accepted(request.shapes[0])
         if self._options.backend == "torch":
             return "backend='torch'"
         try:
-            return self._network.traced(shape)
+            return self._network.traced(request)
         except UnsupportedError as error:
             return str(error)
+
+    def _check_scores(self, shape: Shape) -> None:
+        output = self._network.probe.outcome(shape).shape
+        if not 2 <= len(output) <= 4 or output[0] != shape.n:
+            raise InputError(
+                "a mask needs scores, but the model's main output is not floats of N x C x H x W or N x C; "
+                "if the model ends in an argmax, leave that out"
+            )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastseg.builder import Builder
 from fastseg.building import building
@@ -20,6 +20,7 @@ from fastseg.network import Network
 from fastseg.painting import DEFAULT_PALETTE, Colour
 from fastseg.preprocess import ORDERS, Preprocess
 from fastseg.runner import Options, Runner
+from fastseg.signature import TensorRequest
 from fastseg.target import Target, default_device
 from fastseg.video.feed import Reading
 from fastseg.video.iterables import sources_of
@@ -48,7 +49,8 @@ def compile(
     """Compiles a copy of `model`, in evaluation mode. The model itself is not changed.
 
     Args:
-        example: A tensor or an image to build for now. Otherwise each shape is built when it first arrives.
+        example: A tensor, a tuple of the model's arguments or an image to build for now. Otherwise each shape
+            is built when it first arrives.
         device: By default the model's GPU, else the current GPU, else the CPU.
         precision: "auto" is FP32 on a CPU. On a GPU it is FP16, with a rerun in FP32 after an overflow.
         backend: "torch" runs the whole model in PyTorch.
@@ -73,7 +75,7 @@ def compile(
         classes,
     )
     if example is not None:
-        fast.prepare(example)
+        fast.prepare(*(example if isinstance(example, tuple) else (example,)))
     return fast
 
 
@@ -91,23 +93,25 @@ class CompiledModel:
         self.classes = None if classes is None else tuple(classes)
         self.palette: Sequence[Colour] = DEFAULT_PALETTE
         self._builder = Builder(self._network, self.preprocess, options)
-        self._runners: Cache[Shape | FrameRequest, Runner | None] = Cache(MAX_ENGINES)
+        self._runners: Cache[TensorRequest | FrameRequest, Runner | None] = Cache(MAX_ENGINES)
 
     @property
     def device(self) -> torch.device:
         return self.target.device
 
-    def __call__(self, x: Tensor) -> Any:
-        """What `model.eval()(x)` returns, on the device and in the dtype of `x`."""
-        runner = self._runners.get(_tensor_shape(x), self._builder.runner)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """What `model.eval()` returns, on the device and in the dtype of the first float tensor."""
+        request, images, first = _tensor_request(args, kwargs)
+        runner = self._runners.get(request, self._builder.runner)
 
         def take(y: Tensor) -> Tensor:
-            return _copy(y, x.device, x.dtype if y.is_floating_point() else None)
+            return _copy(y, first.device, first.dtype if y.is_floating_point() else None)
 
         if runner is None:
-            return tree_map_only(Tensor, take, self._network.eager(x))
-        outputs = zip(runner(x.detach().permute(0, 2, 3, 1), take), runner.static.ranks, strict=True)
-        return runner.static.nest([y if rank == 4 else y.flatten(1) for y, rank in outputs])
+            return tree_map_only(Tensor, take, self._network.eager(*args, **kwargs))
+        x, *more = (image.permute(0, 2, 3, 1) for image in images)
+        outputs = zip(runner(x, take, *more), runner.static.outputs, strict=True)
+        return runner.static.nest([y.view(form.shape).to(form.dtype or y.dtype) for y, form in outputs])
 
     def segment(
         self,
@@ -168,19 +172,19 @@ class CompiledModel:
         sources = sources_of(source, timeout=timeout, reconnect=reconnect, gpu=self.device.index)
         return Stream(Pipeline(sources, reading, segmenter, self.palette))
 
-    def prepare(self, example: Any) -> None:
+    def prepare(self, *example: Any, **named: Any) -> None:
         """Builds now for tensors or images of this shape, so that their first call is fast."""
-        self.engine(example)
+        self.engine(*example, **named)
 
-    def engine(self, example: Any) -> Engine | None:
+    def engine(self, *example: Any, **named: Any) -> Engine | None:
         """What runs this shape, for tools that measure it. None if the call goes straight to PyTorch."""
-        runner = self._runners.get(self._request(example), self._builder.runner)
+        runner = self._runners.get(self._request(example, named), self._builder.runner)
         return runner.build() if runner else None
 
-    def explain(self, example: Any) -> str:
+    def explain(self, *example: Any, **named: Any) -> str:
         """Each launch for a tensor or an image of this shape, what was fused into it, and each fallback."""
         with building():
-            return self._builder.explain(self._request(example))
+            return self._builder.explain(self._request(example, named))
 
     def _frame_runner(self, request: FrameRequest) -> Runner:
         runner = self._runners.get(request, self._builder.runner)
@@ -195,10 +199,10 @@ class CompiledModel:
         order = "rgb" if frames.decoded else order
         return frames, FrameRequest(frames.pixels.shape, frames.pixels.dtype, order, output, threshold)
 
-    def _request(self, example: Any) -> Shape | FrameRequest:
-        if isinstance(example, Tensor) and example.is_floating_point():
-            return _tensor_shape(example)
-        return self._frames(example, "rgb", "mask", None)[1]
+    def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorRequest | FrameRequest:
+        if len(args) != 1 or kwargs or any(map(_is_float_tensor, tree_leaves(args))):
+            return _tensor_request(args, kwargs)[0]
+        return self._frames(args[0], "rgb", "mask", None)[1]
 
 
 def _check_options(order: str, output: str, threshold: float | None) -> None:
@@ -213,15 +217,28 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def _tensor_shape(x: Any) -> Shape:
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+def _tensor_request(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[TensorRequest, list[Tensor], Tensor]:
+    """Also gives the tensors as images, and the first one as it is."""
+    if len(args) == 1 and not kwargs and isinstance(x := args[0], Tensor) and x.is_floating_point():
+        if x.ndim != 4 or not x.numel():
+            raise InputError(
+                f"the input must be N x C x H x W and not empty, but its shape is {tuple(x.shape)}"
+            )
+        return TensorRequest((Shape(*x.shape),)), [x.detach()], x
+    leaves = tree_leaves((args, kwargs)) or [None]
+    first = next(filter(_is_float_tensor, leaves), None)
+    if first is None:
+        kind = leaves[0].dtype if isinstance(leaves[0], Tensor) else type(leaves[0]).__name__
         raise InputError(
             f"the input must be a floating-point tensor, not {kind}; for an image, call segment()"
         )
-    if x.ndim != 4 or not x.numel():
-        raise InputError(f"the input must be N x C x H x W and not empty, but its shape is {tuple(x.shape)}")
-    return Shape(*x.shape)
+    return *TensorRequest.of(args, kwargs), first
+
+
+def _is_float_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
 
 
 def _copy(y: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:

@@ -13,6 +13,7 @@ from fastseg.network import Static
 from fastseg.passes.fuse import logit
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Probe
+from fastseg.trace import Output
 
 
 class FrameRequest(NamedTuple):
@@ -74,10 +75,8 @@ class Framing:
         source = network.graph.input
         frame = Node(ops.Input(request.dtype), (), request.stored, "frame")
         first = Node(replace(normalise, yuv=request.yuv), (frame,), source.shape, "frame")
-        (scores,) = (
-            Graph((network.graph.outputs[network.main],)).map(lambda x: first if x is source else x).outputs
-        )
-        rank = network.ranks[network.main]
+        main, rank = network.scores
+        (scores,) = Graph((main,)).map(lambda x: first if x is source else x).outputs
         # The part of the output that lies over the picture, not over the padding.
         size = tuple(math.ceil(scores.shape.hw[i] * normalise.size[i] / source.shape.hw[i]) for i in (0, 1))
         if request.output == "scores":
@@ -89,7 +88,9 @@ class Framing:
             channels = 1 if threshold is None else scores.shape.c
             shape = Shape(scores.shape.n, channels, *(request.frame.hw if rank == 4 else (1, 1)))
             last = Node(ops.Mask(scores.shape.c, (size[0], size[1]), threshold), (scores,), shape, "mask")
-        return Static(Graph((last,)), [rank], lambda outputs: outputs[0], network.weights)
+        return Static(
+            Graph((last,)), (Output(last.shape[:rank]),), lambda outputs: outputs[0], network.weights
+        )
 
     def _is_fixed(self, shape: Shape) -> bool:
         return self._probe.accepts(shape) and self._probe.is_fixed(shape)

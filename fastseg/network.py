@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fastseg import passes
 from fastseg.building import building
-from fastseg.errors import InputError
-from fastseg.ir import Binding, Graph, Node, Shape, ops
+from fastseg.ir import Binding, Graph, Node, Shape, ops, reshaped
 from fastseg.probe import Probe, main_output, opening, snapshot
-from fastseg.trace import Trace, trace
+from fastseg.signature import TensorRequest
+from fastseg.trace import Output, Trace, trace
 from fastseg.weights import Weights
 
 MAX_TRACES = 8
@@ -24,16 +25,24 @@ MAX_TRACES = 8
 
 @dataclass(frozen=True)
 class Static:
-    """The model for one input shape."""
+    """The model for one shape of each input."""
 
     graph: Graph
-    ranks: list[int]  # of the graph's outputs, as the model returns them
+    outputs: tuple[Output, ...]  # how the model returns the graph's
     nest: Callable[[list[Any]], Any]  # arranges them in the model's tuples and dicts
     weights: Weights
 
     @property
-    def main(self) -> int:
-        return main_output(self.nest(list(range(len(self.ranks)))))
+    def ranks(self) -> list[int]:
+        """N x H x W is a model of one channel that drops that axis."""
+        return [2 if len(output.shape) == 2 else 4 for output in self.outputs]
+
+    @property
+    def scores(self) -> tuple[Node, int]:
+        """The main output as an image, and its rank."""
+        main = main_output(self.nest(list(range(len(self.outputs)))))
+        shape = Shape.holding(self.outputs[main].shape)
+        return reshaped(self.graph.outputs[main], shape), self.ranks[main]
 
 
 class Network:
@@ -44,38 +53,37 @@ class Network:
         self.probe = Probe(self._model)
         self.opening = opening(self._model)
 
-    def traced(self, shape: Shape) -> Static:
+    def traced(self, request: TensorRequest) -> Static:
         """Raises UnsupportedError if the model cannot be traced."""
-        known = next((entry for entry in self._traces if entry[0].covers(shape)), None)
-        found, weights = known or self._trace(shape)
-        return Static(found.graph.static(Binding(shape)), found.output_ranks, found.nest, weights)
+        known = next((entry for entry in self._traces if entry[0].covers(request)), None)
+        found, weights = known or self._trace(request)
+        bind = Binding(*request.shapes)
+        return Static(found.graph.static(bind), bind(found.outputs), found.nest, weights)
 
     def untraced(self, shape: Shape, reason: str) -> Static:
         """The model's main output, from one call into PyTorch."""
         output = self.probe.outcome(shape).shape
-        if not 2 <= len(output) <= 4 or output[0] != shape.n:
-            raise InputError(
-                "a mask needs scores, but the model's main output is not floats of N x C x H x W or N x C; "
-                "if the model ends in an argmax, leave that out"
-            )
-        op = ops.Foreign(_MainOutput(self), (ops.Argument(0, 4),), (), reason, whole_model=True)
-        # N x H x W is a model of one channel that drops that axis.
-        padded = (output[0], 1, *output[1:]) if len(output) == 3 else (*output, 1, 1)[:4]
-        node = Node(op, (Node(ops.Input(), (), shape, "input"),), Shape(*padded), "the whole model")
-        return Static(Graph((node,)), [2 if len(output) == 2 else 4], lambda outputs: outputs[0], Weights())
+        op = ops.Foreign((ops.Call(_MainOutput(self), (ops.Argument(0, shape),)),), reason, whole_model=True)
+        node = Node(op, (Node(ops.Input(), (), shape, "input"),), Shape.holding(output), "the whole model")
+        return Static(Graph((node,)), (Output(output),), lambda outputs: outputs[0], Weights())
 
-    def eager(self, x: Tensor) -> Any:
+    def eager(self, *args: Any, **kwargs: Any) -> Any:
         """The model itself, in true FP32."""
+
+        def moved(x: Tensor) -> Tensor:
+            return x.to(self._device, torch.float32 if x.is_floating_point() else None, copy=True)
+
         # Another thread's tracing would intercept the model's modules.
         with building(), _without_tf32():
-            return self._model_on_device(x.to(self._device, torch.float32, copy=True))
+            args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
+            return self._model_on_device(*args, **kwargs)
 
     @cached_property
     def _model_on_device(self) -> nn.Module:
         return self._model if self._device.type == "cpu" else snapshot(self._model, self._device)
 
-    def _trace(self, shape: Shape) -> tuple[Trace, Weights]:
-        found = trace(self._model, shape)
+    def _trace(self, request: TensorRequest) -> tuple[Trace, Weights]:
+        found = trace(self._model, *request.shapes, signature=request.signature)
         self._traces.appendleft((replace(found, graph=passes.fold_weights(found.graph)), Weights()))
         gc.collect()  # export leaves so much garbage that a later call would stall on it
         return self._traces[0]

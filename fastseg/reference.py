@@ -80,7 +80,7 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             return _window(_resize(x, op), op.origin, shape.hw)
         case ops.Crop(origin), [x]:
             return _window(x, origin, shape.hw)
-        case ops.Flatten(), [x]:
+        case ops.Reshape(), [x]:
             return x.reshape(shape)
         case ops.Identity(), [x]:
             return x.expand(shape)
@@ -116,9 +116,8 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
         case ops.Mask(threshold=threshold), [x]:
             scores = mask_scores(op, x, shape)
             return (scores.argmax(1, keepdim=True) if threshold is None else scores > threshold).to(op.dtype)
-        case ops.Foreign(function, args, kwargs), _:
-            named = {name: _argument(value, inputs) for name, value in kwargs}
-            return function(*_argument(args, inputs), **named).reshape(shape)
+        case ops.Foreign(), _:
+            return _foreign(op, inputs).reshape(shape)
     raise AssertionError(f"{type(op).__name__} on {len(inputs)} inputs has no meaning")
 
 
@@ -223,9 +222,20 @@ def _normalise(frame: Tensor, op: ops.Normalise) -> Tensor:
     )
 
 
-def _argument(value: Any, inputs: list[Tensor]) -> Any:
-    if isinstance(value, ops.Argument):
-        # A contiguous copy, because the call may view it or write to it.
-        x = inputs[value.index].clone(memory_format=torch.contiguous_format)
-        return x.view(x.shape[: value.rank])
-    return [_argument(item, inputs) for item in value] if isinstance(value, tuple) else value
+def _foreign(op: ops.Foreign, inputs: list[Tensor]) -> Tensor:
+    results: list[Any] = []
+
+    def filled(value: Any) -> Any:
+        match value:
+            case ops.Argument(index, shape):
+                return inputs[index].contiguous().view(shape)
+            case ops.Earlier(index):
+                return results[index]
+        return [filled(item) for item in value] if isinstance(value, tuple) else value
+
+    for call in op.calls:
+        args = filled(call.args)
+        if hasattr(call.function, "_schema") and call.function._schema.is_mutable:
+            args[0] = args[0].clone()
+        results.append(call.function(*args, **{name: filled(value) for name, value in call.kwargs}))
+    return results[-1]

@@ -36,7 +36,7 @@ class Runner:
         """`report` hears of each engine's fallbacks before it is built, and may forbid them by raising."""
         self.static = static
         self._options, self._report = options, report
-        self._graph = passes.optimise(static.graph)
+        self._graph = passes.optimise(static.graph, static.weights)
         precision, on_gpu = options.precision, options.target.card is not None
         half = precision == "fp16" or (precision == "auto" and on_gpu and self._suits_half())
         self._checked = half and precision == "auto"
@@ -44,16 +44,16 @@ class Runner:
         self._first: Engine | None = None
         self._rerun: Engine | None = None
 
-    def __call__(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T]:
-        return self.engine.run(x, take) or self.rerun(x, take)
+    def __call__(self, x: Tensor, take: Callable[[Tensor], T], *more: Tensor) -> list[T]:
+        return self.engine.run(x, take, *more) or self.rerun(x, take, *more)
 
     @property
     def engine(self) -> Engine:
         return self._first or self.build()
 
-    def rerun(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T]:
+    def rerun(self, x: Tensor, take: Callable[[Tensor], T], *more: Tensor) -> list[T]:
         """In FP32, after an overflow."""
-        return (self._rerun or self._build_rerun()).run(x, take) or []
+        return (self._rerun or self._build_rerun()).run(x, take, *more) or []
 
     def build(self) -> Engine:
         with building():

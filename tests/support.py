@@ -45,9 +45,9 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
-def eager(model, x):
+def eager(model, *inputs):
     with torch.no_grad():
-        return copy.deepcopy(model).eval()(x.clone())
+        return copy.deepcopy(model).eval()(*(x.clone() for x in inputs))
 
 
 def error(actual, expected):

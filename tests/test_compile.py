@@ -18,7 +18,9 @@ from fastseg import FallbackWarning, InputError, UnsupportedError, network
 @pytest.fixture
 def traces(monkeypatch):
     shapes, trace = [], network.trace
-    monkeypatch.setattr(network, "trace", lambda model, shape: shapes.append(shape) or trace(model, shape))
+    monkeypatch.setattr(
+        network, "trace", lambda model, shape, **kw: shapes.append(shape) or trace(model, shape, **kw)
+    )
     return shapes
 
 
@@ -175,7 +177,7 @@ def test_unusual_code_stays_right(function):
 def with_unknown_ops():
     def forward(net, x):
         y = net.first(x)
-        return net.last(torch.cat([F.gelu(y), net.grouped(y)], 1))
+        return net.last(torch.cat([y.cumsum(3), net.grouped(y)], 1))
 
     return Net(
         forward,
@@ -188,11 +190,11 @@ def with_unknown_ops():
 def test_an_op_without_a_kernel_runs_in_pytorch_with_one_warning(target):
     model, x = with_unknown_ops(), torch.randn(1, 3, 6, 7)
     fast = compiled(model, target, "auto", strict=False)
-    with pytest.warns(FallbackWarning, match="no kernel for aten.gelu"):
+    with pytest.warns(FallbackWarning, match="no kernel for aten.cumsum"):
         assert error(fast(x), eager(model, x)) < 3e-3
     fast(torch.randn(1, 3, 5, 5))  # a second warning would be an error
-    assert "fallback to PyTorch: cat: no kernel for aten.cat.default" in fast.explain(x)
-    with pytest.raises(UnsupportedError, match="gelu"):
+    assert "fallback to PyTorch: cumsum: no kernel for aten.cumsum.default" in fast.explain(x)
+    with pytest.raises(UnsupportedError, match="cumsum"):
         compiled(model, target)(x)
 
 

@@ -27,7 +27,7 @@ class Engine:
         self._overflows = 0
         self._overflow = self._new_flag() if checked else None
         self._arena, self._buffers = allocate(plan)
-        self._input = self._buffers[plan.graph.input].nhwc
+        self._inputs = {index: self._buffers[node].nhwc for index, node in plan.graph.inputs.items()}
         self._outputs = [self._buffers[output].nchw for output in plan.graph.outputs]
         self.launches = []
         memories = []
@@ -41,19 +41,20 @@ class Engine:
         selfcheck.check_new_kernels(plan, self.launches, memories)
         self.clear_flag()
 
-    def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
+    def run(self, x: Tensor, take: Callable[[Tensor], T], *more: Tensor) -> list[T] | None:
         """`take` of each output, or None after an overflow. `take` must copy: the memory is reused.
 
-        `x` is N x H x W x C, with any strides and on any device. Outputs are NCHW.
+        `x` and any `more` inputs are N x H x W x C, with any strides and on any device. Outputs are NCHW.
         """
         with self._lock:
-            results, ticket = self.submit(x, take)
+            results, ticket = self.submit(x, take, *more)
             return None if self.overflowed(ticket) else results
 
-    def submit(self, x: Tensor, take: Callable[[Tensor], T]) -> tuple[list[T], int]:
+    def submit(self, x: Tensor, take: Callable[[Tensor], T], *more: Tensor) -> tuple[list[T], int]:
         """As `run`, but on a GPU does not wait. Once the results are there, give `overflowed` the ticket."""
         with self._lock:
-            self._input.copy_(x)
+            for index, place in self._inputs.items():
+                place.copy_(more[index - 1] if index else x)
             self.replay()
             return [take(output) for output in self._outputs], self._overflows
 

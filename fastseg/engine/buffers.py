@@ -33,6 +33,8 @@ def allocate(plan: Plan) -> tuple[Tensor, dict[Node, Buffer]]:
         raise InputError(f"an input of {plan.graph.input.shape} needs {needed}: {one_line(error)}") from error
 
     buffers = {node: buffer(arena[offset:], node) for node, offset in plan.offsets.items()}
+    for node, (joined, channels) in plan.slices.items():
+        buffers[node] = Buffer(buffers[joined].data[..., channels], node.shape.c)
     for node, memory in zip(standing, others, strict=True):
         whole = buffers[node] = buffer(memory.zero_(), node)
         match node.op, node.inputs:

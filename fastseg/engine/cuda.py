@@ -30,21 +30,21 @@ class CudaEngine(Engine):
         self._stream.synchronize()
         self.clear_flag()
 
-    def run(self, x: Tensor, take: Callable[[Tensor], T]) -> list[T] | None:
+    def run(self, x: Tensor, take: Callable[[Tensor], T], *more: Tensor) -> list[T] | None:
         """What precedes the replay adds to the latency; what follows it runs while the GPU works."""
         with self._lock:
-            if x.is_cpu and self._staging:
+            if x.is_cpu and not more and self._staging:
                 return self._run_for_host(x, take, *self._staging)
-            results, ticket = self.submit(x, take)
+            results, ticket = self.submit(x, take, *more)
             if self._overflow is None:
                 return results
             self._stream.synchronize()
             return None if self.overflowed(ticket) else results
 
-    def submit(self, x: Tensor, take: Callable[[Tensor], T]) -> tuple[list[T], int]:
+    def submit(self, x: Tensor, take: Callable[[Tensor], T], *more: Tensor) -> tuple[list[T], int]:
         with self._lock:
             self._follow_caller()
-            return super().submit(x, take)
+            return super().submit(x, take, *more)
 
     def replay(self) -> None:
         if self._graph:
@@ -58,7 +58,7 @@ class CudaEngine(Engine):
     ) -> list[T] | None:
         """Through pinned memory, which torch fills on several cores; the driver would use one."""
         self._follow_caller()
-        self._input.copy_(staged.copy_(x), non_blocking=True)
+        self._inputs[0].copy_(staged.copy_(x), non_blocking=True)
         self.replay()
         for on_host, output in zip(outputs, self._outputs, strict=True):
             on_host.copy_(output, non_blocking=True)
@@ -68,7 +68,7 @@ class CudaEngine(Engine):
     @functools.cached_property
     def _staging(self) -> list[Tensor]:
         """For the input, then each output. Empty if they are too large, or with only one core to copy."""
-        tensors = (self._input, *self._outputs)
+        tensors = (self._inputs[0], *self._outputs)
         if sum(tensor.nbytes for tensor in tensors) > MOST_STAGED_BYTES or torch.get_num_threads() == 1:
             return []
         with torch.inference_mode(False):
@@ -102,7 +102,8 @@ class CudaEngine(Engine):
 
         In the graph, launches overlap. That is a fault's only chance to show, so both runs must agree.
         """
-        selfcheck.randomise(self._input)
+        for place in self._inputs.values():
+            selfcheck.randomise(place)
         for task, launch in zip(self.plan.tasks, self.launches, strict=True):
             with selfcheck.blaming(task, "run"):
                 launch()

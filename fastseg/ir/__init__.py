@@ -1,7 +1,7 @@
 """A small typed graph of image operations."""
 
 from fastseg.ir import ops
-from fastseg.ir.graph import Graph, Node, Pool, Readers, Step
+from fastseg.ir.graph import Graph, Node, Pool, Readers, Step, reshaped
 from fastseg.ir.printer import describe, format_graph
 from fastseg.ir.sizes import Binding, Formula, Pair, Shape, Size
 from fastseg.ir.verify import ANCHORS, verify
@@ -23,5 +23,6 @@ __all__ = [
     "describe",
     "format_graph",
     "ops",
+    "reshaped",
     "verify",
 ]

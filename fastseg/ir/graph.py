@@ -6,7 +6,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from fastseg.ir.ops import Activation, Add, Constant, Conv, Crop, Input, MaxPool, Mul, Op, Resize
+from fastseg.ir.ops import (
+    Activation,
+    Add,
+    Cells,
+    Concat,
+    Constant,
+    Conv,
+    Crop,
+    Input,
+    MaxPool,
+    Mul,
+    Op,
+    Paste,
+    Reshape,
+    Resize,
+)
 from fastseg.ir.sizes import Binding, Pair, Shape
 
 
@@ -56,6 +71,11 @@ class Node:
         return (*self.inputs, *(step.operand for step in self.epilogue if step.operand))
 
     @property
+    def has_launch(self) -> bool:
+        """Cells, pastes and concatenations are written by the launches that make their inputs."""
+        return bool(self.inputs) and not isinstance(self.op, Cells | Paste | Concat)
+
+    @property
     def unpooled(self) -> Shape:
         """The shape that the op and its epilogue work at."""
         return self.shape.at(self.pool.size) if self.pool else self.shape
@@ -83,6 +103,10 @@ class Node:
             return self
         steps = (replace(step, operand=new[step.operand]) if step.operand else step for step in self.epilogue)
         return replace(self, inputs=tuple(new[x] for x in self.inputs), epilogue=tuple(steps))
+
+
+def reshaped(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else Node(Reshape(), (x,), shape, x.name)
 
 
 # A rule gets a node and how many readers each node has. It returns a replacement, or None.

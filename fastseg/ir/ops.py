@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import torch
 
-from fastseg.ir.sizes import Pair
+from fastseg.ir.sizes import Pair, Size
 from fastseg.ir.yuv import Yuv
 
 if TYPE_CHECKING:
@@ -210,8 +210,8 @@ class AcrossChannels:
 
 
 @dataclass(frozen=True)
-class Flatten:
-    """N x C x H x W to N x CHW."""
+class Reshape:
+    """The same elements, in N x C x H x W order, in the node's shape."""
 
 
 @dataclass(frozen=True)
@@ -288,26 +288,38 @@ class Mask:
 
 @dataclass(frozen=True)
 class Argument:
-    """Stands for one of a Foreign node's inputs among its arguments."""
+    """Stands for one of a Foreign node's inputs, in the shape that PyTorch knows it by."""
 
     index: int
-    rank: int
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Stands for the result of one of a Foreign node's calls."""
+
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Foreign:
-    """A PyTorch call that has no op of its own, and why."""
+    """A PyTorch call that has no op of its own, and why. Calls that give no FP32 tensor run ahead of it."""
 
-    function: Callable[..., torch.Tensor]
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
+    calls: tuple[Call, ...]
     reason: str
     capturable: bool = False  # whether a CUDA graph can hold the call
     whole_model: bool = False
 
 
 Op: TypeAlias = (
-    Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Flatten | Identity
+    Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Reshape | Identity
     | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign
     | AvgPool | Resample | Extend | Winners | Unpool | Concat | Channels | GroupNorm | AcrossChannels
 )  # fmt: skip

@@ -1,5 +1,7 @@
 """Nodes and graphs as text."""
 
+import operator
+
 from fastseg.ir import ops
 from fastseg.ir.graph import Graph, Node, Step
 
@@ -61,8 +63,8 @@ def _op(op: ops.Op) -> str:
             return (f"{_op(upsample)}, " if upsample else "") + (
                 "argmax" if threshold is None else "threshold"
             )
-        case ops.Foreign(function):
-            return str(function)
+        case ops.Foreign(calls):
+            return ", ".join(str(call.function) for call in calls if call.function is not operator.getitem)
     return type(op).__name__.lower()
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -14,12 +14,19 @@ Pair: TypeAlias = tuple[Size, Size]
 
 
 class Shape(NamedTuple):
-    """Every value has four dimensions; N x C is held as N x C x 1 x 1."""
+    """Every value has four dimensions."""
 
     n: Size
     c: Size
     h: Size
     w: Size
+
+    @staticmethod
+    def holding(sides: Sequence[Size]) -> "Shape":
+        """N x C is held as N x C x 1 x 1, and N x H x W as one channel. Sides past the fourth join that."""
+        if len(sides) > 4:
+            return Shape(sides[0], sides[1], sides[2], Formula("product", tuple(sides[3:])))
+        return Shape(sides[0], 1, *sides[1:]) if len(sides) == 3 else Shape(*(*sides, 1, 1, 1, 1)[:4])
 
     @property
     def hw(self) -> Pair:
@@ -59,22 +66,23 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """One of FUNCTIONS applied to sizes, or ("input", (axis,)): that side of the graph's input."""
+    """One of FUNCTIONS applied to sizes, or ("input", (4 * index + axis,)): that side of that input."""
 
     function: str
     args: tuple[Size, ...]
 
     def __str__(self) -> str:
         if self.function == "input":
-            return Shape._fields[self.args[0]]
+            index, axis = divmod(self.args[0], 4)
+            return f"{Shape._fields[axis]}{index or ''}"
         return f"{self.function}({', '.join(map(str, self.args))})"
 
 
 class Binding:
-    """Evaluates formulas for one input shape."""
+    """Evaluates formulas for one shape of each input."""
 
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+    def __init__(self, *shapes: Shape) -> None:
+        self._sides = [side for shape in shapes for side in shape]
         self._known: dict[Formula, Any] = {}
 
     def __call__(self, value: T) -> T:
@@ -84,7 +92,7 @@ class Binding:
     def _bind(self, value: Any) -> Any:
         match value:
             case Formula("input", (axis,)):
-                return self._shape[axis]
+                return self._sides[axis]
             case Formula(function, args):
                 if value not in self._known:
                     self._known[value] = FUNCTIONS[function](*map(self._bind, args))

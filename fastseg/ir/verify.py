@@ -75,8 +75,8 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
             return x == winners and x[:2] == shape[:2]
         case ops.Mean(), [x]:
             return x.at((1, 1)) == shape
-        case ops.Flatten(), [x]:
-            return shape == (x.n, x.c * x.h * x.w, 1, 1)
+        case ops.Reshape(), [x]:
+            return math.prod(shape) == math.prod(x)
         case ops.Resize(size=size, origin=origin), [x]:
             inside = all(0 <= o <= full - part for o, full, part in zip(origin, size, shape.hw, strict=True))
             return inside and x[:2] == shape[:2]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastseg.ir import Graph, Node, verify
-from fastseg.passes import border, fold, fuse, pyramid, stem
+from fastseg.passes import border, fold, fuse, pyramid, stem, upsample
 from fastseg.weights import Weights
 
 
@@ -13,12 +13,14 @@ def fold_weights(graph: Graph) -> Graph:
     return graph.rewrite(fold.fold_constant)
 
 
-def optimise(graph: Graph) -> Graph:
+def optimise(graph: Graph, weights: Weights | None = None) -> Graph:
     """Runs for each input shape, on a static graph."""
     verify(graph)
     for rules in [
+        (fold.fold_sizes, fold.fold_mean, fold.fold_products, upsample.join_concatenations),
         # Geometry first: a crop moves into a convolution only while that has no epilogue.
         (fold.drop_identity, fold.fold_padding, fold.fold_crop, fold.fold_flatten),
+        (partial(upsample.convolve_first, weights or Weights()),),
         # The mask takes the last upsampling before an epilogue can claim it.
         (fuse.fuse_mask, fuse.fuse_gate),
         (fuse.fuse_epilogue, fuse.fuse_pool),

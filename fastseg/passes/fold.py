@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fastseg import reference
 from fastseg.ir import Node, Pair, Readers, ops
 
 
@@ -23,12 +24,50 @@ def fold_constant(node: Node, readers: Readers) -> Node | None:
 
 
 def drop_identity(node: Node, readers: Readers) -> Node | None:
-    """A crop, resize, mean or flatten that keeps the shape keeps the values."""
+    """A crop, resize, mean, reshape or concatenation that keeps the shape keeps the values."""
     match node:
-        case Node(ops.Crop((0, 0)) | ops.Mean() | ops.Flatten(), (x,), shape) if x.shape == shape:
+        case Node(ops.Crop((0, 0)) | ops.Mean() | ops.Reshape() | ops.Concat() | ops.Channels(), (x,), shape):
+            return x if x.shape == shape else None
+        case Node(ops.Resample("area"), (x,), shape) if x.shape == shape:
             return x
         case Node(ops.Resize(size=size, scale_factor=None | (1, 1)), (x,), shape):
             return x if x.shape == shape and size == shape.hw else None
+    return None
+
+
+def fold_sizes(node: Node, readers: Readers) -> Node | None:
+    """What depends on the input's size alone, such as a grid of positions, is computed once."""
+    if isinstance(node.op, ops.Input | ops.Constant | ops.Mask):
+        return None
+    values = {x: x.op.value for x in node.sources if isinstance(x.op, ops.Constant)}
+    if any(x not in values for x in node.sources):
+        return None
+    return replace(node, op=ops.Constant(reference.evaluate(node, values).contiguous()), inputs=())
+
+
+def fold_mean(node: Node, readers: Readers) -> Node | None:
+    """An average pool over the whole image is its mean."""
+    match node:
+        case Node(ops.AvgPool(window, padding=(0, 0)), (x,), shape) if (window, shape.hw) == (
+            x.shape.hw,
+            (1, 1),
+        ):
+            return replace(node, op=ops.Mean())
+    return None
+
+
+def fold_products(node: Node, readers: Readers) -> Node | None:
+    """x * sigmoid(x) = silu(x), and x * a + x * b = (a + b) * x, as in scSE attention."""
+    match node:
+        case Node(
+            ops.Mul(),
+            (x, Node(ops.Activation("sigmoid"), (same,))) | (Node(ops.Activation("sigmoid"), (same,)), x),
+        ):
+            return replace(node, op=ops.Activation("silu"), inputs=(x,)) if same is x else None
+        case Node(ops.Add(), (Node(ops.Mul(), (x, a)) as left, Node(ops.Mul(), (same, b)) as right), shape):
+            spans = tuple(map(max, a.shape, b.shape)) == shape
+            if same is x and spans and readers[left] == readers[right] == 1:
+                return replace(node, op=ops.Mul(), inputs=(replace(node, inputs=(a, b)), x))
     return None
 
 
@@ -68,7 +107,9 @@ def fold_crop(node: Node, readers: Readers) -> Node | None:
 def fold_flatten(node: Node, readers: Readers) -> Node | None:
     """dense(flatten(x)) is a convolution as large as x."""
     match node:
-        case Node(ops.Conv(weight, bias), (Node(ops.Flatten(), (x,)),)) if is_dense(node):
+        case Node(ops.Conv(weight, bias), (Node(ops.Reshape(), (x,)),)) if (
+            is_dense(node) and x.shape.n == node.shape.n
+        ):
             return replace(node, op=ops.Conv(weight.view(-1, *x.shape[1:]), bias), inputs=(x,))
     return None
 

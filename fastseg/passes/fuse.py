@@ -29,7 +29,7 @@ def fuse_gate(node: Node, readers: Readers) -> Node | None:
 
 
 def fuse_mask(node: Node, readers: Readers) -> Node | None:
-    """mask(upsample(x)) from x, and sigmoid(x) > t as x > logit(t)."""
+    """mask(upsample(x)) from x, argmax(softmax(x)) as argmax(x), and sigmoid(x) > t as x > logit(t)."""
     match node:
         case Node(ops.Mask(upsample=None) as mask, (x,), shape):
             match x.op:
@@ -39,6 +39,8 @@ def fuse_mask(node: Node, readers: Readers) -> Node | None:
                 # the deconvolution's output is the coarse one, and is better stored.
                 case ops.Deconv() if mask.size == shape.hw or 4 * math.prod(shape.hw) <= math.prod(mask.size):
                     return replace(node, op=replace(mask, upsample=x.op), inputs=x.inputs)
+                case ops.AcrossChannels("softmax" | "log_softmax") if mask.threshold is None:
+                    return replace(node, inputs=x.inputs) if mask.size == shape.hw else None
                 case ops.Activation("sigmoid") if mask.threshold is not None and mask.size == shape.hw:
                     if 0 < mask.threshold < 1:
                         return replace(
@@ -120,6 +122,13 @@ def _is_view(x: Node) -> bool:
     return isinstance(x.op, ops.Resize | ops.Crop) and not x.epilogue
 
 
+def _is_pooled(x: Node) -> bool:
+    """Whether it is one pixel at every size of the image."""
+    while isinstance(x.op, ops.Conv | ops.Identity) and x.shape.hw == (1, 1):
+        x = x.inputs[0]
+    return isinstance(x.op, ops.Mean | ops.Gate)
+
+
 def _step(op: ops.Add | ops.Mul | ops.Activation, operand: Node, node: Node) -> Step:
     if (
         isinstance(operand.op, ops.Resize | ops.Crop)
@@ -127,6 +136,6 @@ def _step(op: ops.Add | ops.Mul | ops.Activation, operand: Node, node: Node) -> 
         and operand.shape.hw == node.shape.hw
     ):
         (source,) = operand.inputs
-        broadcast = isinstance(operand.op, ops.Resize) and isinstance(source.op, ops.Mean | ops.Gate)
+        broadcast = isinstance(operand.op, ops.Resize) and _is_pooled(source)
         return Step(op, source, None if broadcast else operand.op)
     return Step(op, operand)

@@ -45,8 +45,8 @@ class Backends:
         """The first that has a kernel for the node, and has not failed on this card."""
         if isinstance(node.op, ops.Foreign):
             return Choice(self._pytorch, node.op.reason)
-        if isinstance(node.op, ops.Flatten):
-            return Choice(self._pytorch, "no kernel for a flatten that no dense layer follows")
+        if isinstance(node.op, ops.Reshape):
+            return Choice(self._pytorch, "no kernel for a reshape that no dense layer follows")
         failure = refusal = None
         for backend in self._own:
             if isinstance(node.op, backend.handles) and not (refusal := backend.refusal(node)):

@@ -60,7 +60,8 @@ def explain(plan: Plan) -> str:
         work = (
             describe(node)
             + ", cell sums" * bool(task.cells)
-            + ", inside a constant border" * (node not in plan.offsets)
+            + ", inside a constant border" * (node not in plan.offsets and node not in plan.slices)
+            + ", into a concatenation" * (node in plan.slices)
         )
         rows.append((str(i), node.name, str(node.shape), task.backend.name, work, ", ".join(fusions(node))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -12,6 +12,7 @@ from fastseg.errors import InputError
 from fastseg.ir import Graph, Node, Shape, ops
 from fastseg.plan import arena
 from fastseg.plan.choice import Backends
+from fastseg.plan.slices import Slice, arrange
 from fastseg.target import Target
 from fastseg.weights import Weights
 
@@ -50,6 +51,7 @@ class Plan:
     tasks: tuple[Task, ...]
     layouts: dict[Node, Layout]
     offsets: dict[Node, int]  # of the values that live in the arena
+    slices: dict[Node, Slice]  # the values that live inside a concatenation
     arena_bytes: int
     failures: dict[str, str]  # why kernels that it would have used are not trusted, each with a layer
 
@@ -61,23 +63,30 @@ def plan(
     graph = _with_input_as(graph, dtype)
     if target.card:
         graph = passes.specialise(graph, lambda node: backends.choose(node).backend.name, weights)
+    graph, slices = arrange(graph, target, lambda node: backends.choose(node).backend.takes_slices(node))
     layouts = {node: _layout(node, target, dtype) for node in graph.nodes}
 
-    # Cells and pastes have no launch: the one that makes their input writes them.
     cells = {node.inputs[0]: node for node in graph.nodes if isinstance(node.op, ops.Cells)}
     pastes = {node.inputs[0]: node for node in graph.nodes if isinstance(node.op, ops.Paste)}
-    nodes = [node for node in graph.nodes if node.inputs and not isinstance(node.op, ops.Cells | ops.Paste)]
+    nodes = [node for node in graph.nodes if node.has_launch]
     written = {node: i for i, node in enumerate(nodes)}
     written |= {value: written[node] for node, value in (cells | pastes).items()}
+    joined = [node for node in graph.nodes if isinstance(node.op, ops.Concat)]
+    written |= {node: max(written[part] for part in node.inputs) for node in joined}
     last_read = written | {source: i for i, node in enumerate(nodes) for source in node.sources}
     last_read |= dict.fromkeys(graph.outputs, len(nodes))
 
     choices = [backends.choose(node) for node in nodes]
     scratch = [choice.backend.scratch_bytes(node) for node, choice in zip(nodes, choices, strict=True)]
-    values = [node for node in nodes if node not in pastes] + list(cells.values())
+    values = [node for node in nodes if node not in pastes and node not in slices] + list(cells.values())
     homes = _homes(values, written, last_read)
     last_use = {home: last_read[value] for value, home in homes.items()}
-    blocks = [arena.Block(layouts[home].size, written[home], last) for home, last in last_use.items()]
+    first_use = {home: written[home] for home in last_use}
+    for value, (whole, _) in slices.items():
+        homes[whole] = whole
+        first_use[whole] = min(first_use.get(whole, written[whole]), written[value])
+        last_use[whole] = max(last_use.get(whole, last_read[whole]), last_read[value])
+    blocks = [arena.Block(layouts[home].size, first_use[home], last) for home, last in last_use.items()]
     starts, size = arena.place(blocks + [arena.Block(wanted, i, i) for i, wanted in enumerate(scratch)])
     places = dict(zip(last_use, starts, strict=False))
 
@@ -87,7 +96,7 @@ def plan(
         tasks.append(Task(node, *choice, slice(start, start + scratch[i]), cells.get(node), settled))
         complete = complete if choice.backend.runs_ahead(node) else i - 1
     offsets = {value: places[home] for value, home in homes.items()}
-    return Plan(graph, target, dtype, tuple(tasks), layouts, offsets, size, backends.failures)
+    return Plan(graph, target, dtype, tuple(tasks), layouts, offsets, slices, size, backends.failures)
 
 
 def _homes(
@@ -109,12 +118,12 @@ def _homes(
 
 def _with_input_as(graph: Graph, dtype: torch.dtype) -> Graph:
     """An FP32 input is narrowed by a launch of its own, so that the narrowing is checked like any other."""
-    source = graph.input
-    if source.op != ops.Input(torch.float32) or dtype == torch.float32:
-        return graph
-    return graph.map(
-        lambda node: replace(node, op=ops.Identity(), inputs=(node,)) if node is source else node
-    )
+
+    def narrowed(node: Node) -> Node:
+        wide = isinstance(node.op, ops.Input) and node.op.dtype == torch.float32 != dtype
+        return replace(node, op=ops.Identity(), inputs=(node,)) if wide else node
+
+    return graph.map(narrowed)
 
 
 def _layout(node: Node, target: Target, dtype: torch.dtype) -> Layout:

@@ -14,6 +14,7 @@ from fastseg.errors import InputError, one_line
 from fastseg.ir import Pair, Shape
 from fastseg.probe.ending import Endings, main_output
 from fastseg.probe.snapshot import snapshot
+from fastseg.signature import ONE_IMAGE, Signature, TensorRequest
 
 # (multiple, least side) of the sizes that are tried for one that a model accepts.
 SIZE_RULES = [(1, 1), (8, 1), (16, 1), (32, 1), (64, 1), (64, 128), (128, 256), (256, 512)]
@@ -43,6 +44,15 @@ class Probe:
             hint = f"; the next size that it accepts is {padded.h} x {padded.w}" if padded else ""
             raise InputError(f"the model does not accept an input of {shape} ({cause}){hint}")
         return self._outcomes.get(shape, self._run)
+
+    def check(self, request: TensorRequest) -> None:
+        """Raises InputError if the model rejects these arguments."""
+        if request.signature == ONE_IMAGE:
+            self.outcome(*request.shapes)
+        elif cause := self._run(*request.shapes, signature=request.signature).rejection:
+            raise InputError(
+                f"the model does not accept these arguments, with tensors of {request} ({cause})"
+            )
 
     def rejection(self, shape: Shape) -> str | None:
         return self._outcomes.get(shape, self._run).rejection
@@ -81,17 +91,17 @@ class Probe:
             return True
         return False
 
-    def _run(self, shape: Shape) -> Outcome:
+    def _run(self, *shapes: Shape, signature: Signature = ONE_IMAGE) -> Outcome:
         model, device = (self._model, "cpu") if self._needs_values else (self._hollow_model, "meta")
         try:
             with _silently(), torch.device(device), Endings() as endings:
-                main = main_output(model(torch.zeros(shape)))
+                main = main_output(signature.call(model, [torch.zeros(shape) for shape in shapes]))
         except Exception as error:
             if not self._needs_values and (
                 isinstance(error, NotImplementedError) or "meta" in str(error).lower()
             ):
                 self._needs_values = True
-                return self._run(shape)
+                return self._run(*shapes, signature=signature)
             return Outcome(one_line(error))
         if not isinstance(main, Tensor) or not main.is_floating_point():
             return Outcome()

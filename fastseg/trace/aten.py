@@ -1,231 +1,145 @@
 """How each ATen op becomes IR. A rule that returns None leaves its call to PyTorch."""
 
-import re
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
-from fastseg.ir import Formula, Node, Pair, Shape, Size, ops
+from fastseg.ir import Node, ops
+from fastseg.trace import arithmetic, layers, spatial, views
+from fastseg.trace.arithmetic import activation
+from fastseg.trace.values import Call, Deferred, Value
 
-# Grouped deconvolutions up to this width, such as an FCN's per-class upsampling, run as dense ones.
-MAX_DENSIFIED_CHANNELS = 256
-
-
-@dataclass(frozen=True)
-class Value:
-    """A tensor that depends on the input. Constants are plain tensors."""
-
-    node: Node
-    rank: int
-
-
-@dataclass(frozen=True)
-class Call:
-    """The result of the call that is being lowered."""
-
-    name: str
-    shape: Shape
-    rank: int
-
-    def node(self, op: ops.Op, *inputs: Node) -> Node:
-        return Node(op, inputs, self.shape, self.name)
-
-    def constant(self, value: Tensor | float) -> Node:
-        """An operand of this call, aligned as torch broadcasts it."""
-        tensor = torch.as_tensor(value, dtype=torch.float32)
-        shape = Shape(*[1] * (self.rank - tensor.ndim), *tensor.shape, *[1] * (4 - self.rank))
-        return Node(ops.Constant(tensor.reshape(shape)), (), shape, self.name)
-
-
-def _pair(value: Any) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
-def _is_layer(x: Any, weight: Any, bias: Any) -> bool:
-    return isinstance(x, Value) and isinstance(weight, Tensor) and isinstance(bias, Tensor | None)
-
-
-def _bias(bias: Tensor | None, channels: int) -> Tensor:
-    return torch.zeros(channels) if bias is None else bias
-
-
-def conv(
-    call: Call, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
-) -> Node | None:
-    if not _is_layer(x, weight, bias):
-        return None
-    if isinstance(padding, str):  # "same" puts an odd pixel at the end
-        spans = [(size - 1) * step for size, step in zip(weight.shape[2:], _pair(dilation), strict=True)]
-        padding = [span // 2 if padding == "same" else 0 for span in spans]
-    op = ops.Conv(weight, _bias(bias, len(weight)), _pair(stride), _pair(padding), _pair(dilation), groups)
-    return call.node(op, x.node)
-
-
-def deconv(
-    call: Call, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, _: Any, groups: int, dilation: Any
-) -> Node | None:
-    if not _is_layer(x, weight, bias) or (groups > 1 and call.shape.c > MAX_DENSIFIED_CHANNELS):
-        return None
-    (down, across), (height, width) = _pair(dilation), weight.shape[2:]
-    dense = torch.zeros(call.shape.c, len(weight), (height - 1) * down + 1, (width - 1) * across + 1)
-    for group, (rows, part) in enumerate(zip(dense.chunk(groups), weight.chunk(groups), strict=True)):
-        rows.chunk(groups, dim=1)[group][..., ::down, ::across] = part.transpose(0, 1)
-    return call.node(ops.Deconv(dense, _bias(bias, len(dense)), _pair(stride), _pair(padding)), x.node)
-
-
-def linear(call: Call, x: Any, weight: Any, bias: Any) -> Node | None:
-    if not _is_layer(x, weight, bias) or x.rank != 2:
-        return None
-    return call.node(ops.Conv(weight.contiguous()[..., None, None], _bias(bias, len(weight))), x.node)
-
-
-def batch_norm(
-    call: Call,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    variance: Any,
-    training: bool,
-    _: Any,
-    eps: float,
-    __: Any,
-) -> Node | None:
-    if training or any(isinstance(argument, Value) for argument in (weight, bias, mean, variance)):
-        return None
-    scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - mean * scale
-    per_channel = (-1, *[1] * (call.rank - 2))
-    scaled = call.node(ops.Mul(), x.node, call.constant(scale.view(per_channel)))
-    return call.node(ops.Add(), scaled, call.constant(shift.view(per_channel)))
-
-
-def binary(op: ops.Add | ops.Mul, call: Call, a: Any, b: Any) -> Node | None:
-    """Puts a constant second, where the passes look for it."""
-    if any(isinstance(x, Formula) or (isinstance(x, Value) and x.rank != call.rank) for x in (a, b)):
-        return None
-    if not isinstance(a, Value):
-        a, b = b, a
-    return call.node(op, a.node, b.node if isinstance(b, Value) else call.constant(b))
-
-
-def add(call: Call, a: Any, b: Any, alpha: Any) -> Node | None:
-    if alpha == 1:
-        return binary(ops.Add(), call, a, b)
-    if isinstance(alpha, Formula) or isinstance(b, Formula):
-        return None
-    if isinstance(b, Value):
-        factor = call.constant(alpha)
-        return add(call, a, Value(Node(ops.Mul(), (b.node, factor), b.node.shape, call.name), b.rank), 1)
-    return add(call, a, b * alpha, 1)
-
-
-def subtract(call: Call, a: Any, b: Any, alpha: Any) -> Node | None:
-    return None if isinstance(alpha, Formula) else add(call, a, b, -alpha)
-
-
-def divide(call: Call, a: Any, b: Any) -> Node | None:
-    if isinstance(b, Value | Formula):
-        return None
-    inverse = 1 / torch.as_tensor(b, dtype=torch.float32)
-    return binary(ops.Mul(), call, a, inverse) if inverse.isfinite().all() else None
-
-
-def max_pool(call: Call, x: Value, window: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Node:
-    op = ops.MaxPool(_pair(window), _pair(stride or window), _pair(padding), _pair(dilation))
-    return call.node(op, x.node)
-
-
-def adaptive_avg_pool(call: Call, x: Value, size: Any) -> Node | None:
-    return call.node(ops.Mean(), x.node) if _pair(size) == (1, 1) else None
-
-
-def mean(call: Call, x: Value, dims: Any, keepdim: bool, dtype: Any) -> Node | None:
-    spatial = x.rank == 4 and dims and {dim % 4 for dim in dims} == {2, 3}
-    return call.node(ops.Mean(), x.node) if spatial else None
-
-
-def resize(mode: ops.Interpolation, call: Call, x: Value, size: Any, *options: Any) -> Node:
-    *align_corners, factors = options
-    op = ops.Resize(mode, call.shape.hw, any(align_corners), _pair(factors) if factors else None)
-    return call.node(op, x.node)
-
-
-def crop(call: Call, x: Value, dim: int, start: Size, end: Size, step: Size = 1) -> Node | None:
-    axis = dim % x.rank
-    if step != 1:
-        return None
-    if axis < 2:
-        return x.node if call.shape[axis] == x.node.shape[axis] and start in (None, 0) else None
-    first = Formula("slice_start", (start, x.node.shape[axis]))
-    return call.node(ops.Crop((first, 0) if axis == 2 else (0, first)), x.node)
-
-
-def pad(call: Call, x: Value, margins: Any, mode: str, fill: Any) -> Node | None:
-    if x.rank != 4 or mode != "constant" or fill or len(margins) not in (2, 4):
-        return None
-    left, _, top, _ = (*margins, 0, 0)[:4]
-    return call.node(ops.Crop((Formula("product", (-1, top)), Formula("product", (-1, left)))), x.node)
-
-
-def reshape(call: Call, x: Value, *_: Any) -> Node | None:
-    if call.shape == x.node.shape:
-        return x.node
-    return (
-        call.node(ops.Flatten(), x.node)
-        if call.shape.n == x.node.shape.n and call.shape.hw == (1, 1)
-        else None
-    )
-
-
-def unchanged(call: Call, x: Any, *_: Any) -> Node | None:
-    return x.node if isinstance(x, Value) else None
-
-
-def dropout(call: Call, x: Value, probability: float, training: bool) -> Node | None:
-    return None if training else x.node
-
+Rules: TypeAlias = dict[str, Callable[..., Node | Value | None]]
+_PLAIN_ACTIVATIONS = ("relu", "leaky_relu", "hardsigmoid", "hardswish", "sigmoid", "silu", "tanh", "mish")
 
 # Keyed by name and overload. An in-place op uses the rule of its plain form.
-RULES: dict[str, Callable[..., Node | None]] = {
-    "conv2d.default": conv,
-    "conv2d.padding": conv,
-    "conv_transpose2d.input": deconv,
-    "linear.default": linear,
-    "batch_norm.default": batch_norm,
-    "add.Tensor": add,
-    "sub.Tensor": subtract,
-    "mul.Tensor": partial(binary, ops.Mul()),
-    "div.Tensor": divide,
-    "relu.default": lambda call, x: call.node(ops.Activation("relu"), x.node),
-    "sigmoid.default": lambda call, x: call.node(ops.Activation("sigmoid"), x.node),
-    "max_pool2d.default": max_pool,
-    "adaptive_avg_pool2d.default": adaptive_avg_pool,
-    "mean.dim": mean,
-    "upsample_bilinear2d.vec": partial(resize, "bilinear"),
-    "upsample_nearest2d.vec": partial(resize, "nearest"),
-    "_upsample_nearest_exact2d.vec": partial(resize, "nearest-exact"),
-    "slice.Tensor": crop,
-    "narrow.default": crop,
-    "pad.default": pad,
-    **dict.fromkeys(["flatten.using_ints", "view.default", "reshape.default"], reshape),
-    **dict.fromkeys(["dropout.default", "feature_dropout.default"], dropout),
-    **dict.fromkeys(["alias.default", "clone.default", "contiguous.default", "detach.default"], unchanged),
-    **dict.fromkeys(["to.dtype", "to.dtype_layout", "to.device", "type_as.default"], unchanged),
+# These get values of 2 or 4 dimensions, each held as an image, and give one.
+ON_IMAGES: Rules = {
+    "conv2d.default": layers.conv,
+    "conv2d.padding": layers.conv,
+    "conv_transpose2d.input": layers.deconv,
+    "linear.default": layers.linear,
+    "batch_norm.default": layers.batch_norm,
+    "group_norm.default": layers.group_norm,
+    "instance_norm.default": layers.instance_norm,
+    "layer_norm.default": layers.layer_norm,
+    "add.Tensor": arithmetic.add,
+    "sub.Tensor": arithmetic.subtract,
+    "rsub.Scalar": lambda call, a, b, alpha: arithmetic.subtract(call, b, a, alpha),
+    "mul.Tensor": partial(arithmetic.binary, ops.Mul()),
+    "neg.default": lambda call, x: arithmetic.binary(ops.Mul(), call, x, -1),
+    "div.Tensor": arithmetic.divide,
+    "prelu.default": arithmetic.prelu,
+    "softmax.int": partial(arithmetic.softmax, "softmax"),
+    "log_softmax.int": partial(arithmetic.softmax, "log_softmax"),
+    "max_pool2d.default": spatial.max_pool,
+    "max_unpool2d.default": spatial.unpool,
+    "avg_pool2d.default": spatial.avg_pool,
+    "adaptive_avg_pool2d.default": spatial.adaptive_avg_pool,
+    "upsample_bilinear2d.vec": partial(spatial.resize, "bilinear"),
+    "upsample_nearest2d.vec": partial(spatial.resize, "nearest"),
+    "_upsample_nearest_exact2d.vec": partial(spatial.resize, "nearest-exact"),
+    "upsample_bicubic2d.vec": partial(spatial.resample, "bicubic", False),
+    "_upsample_bicubic2d_aa.vec": partial(spatial.resample, "bicubic", True),
+    "_upsample_bilinear2d_aa.vec": partial(spatial.resample, "bilinear", True),
+    "pad.default": spatial.pad,
+    "slice.Tensor": views.crop,
+    "narrow.default": views.crop,
+    **dict.fromkeys(["cat.default", "concat.default", "concatenate.default"], views.cat),
+    "max_pool2d_with_indices.default[0]": spatial.max_pool,
+    "adaptive_max_pool2d.default[0]": spatial.adaptive_max_pool,
+}
+
+_ACTIVATIONS: Rules = {
+    **{f"{kind}.default": partial(activation, kind) for kind in _PLAIN_ACTIVATIONS},
+    **dict.fromkeys(
+        ["hardtanh.default", "clamp.default", "clip.default", "clamp_min.default"], arithmetic.clamp
+    ),
+    "clamp_max.default": lambda call, x, high: arithmetic.clamp(call, x, None, high),
+    "relu6.default": lambda call, x: arithmetic.clamp(call, x, 0, 6),
+    "elu.default": arithmetic.elu,
+    "gelu.default": arithmetic.gelu,
+}
+
+_RESHAPES = [
+    "view.default", "reshape.default", "flatten.using_ints", "unflatten.int", "unsqueeze.default",
+    "squeeze.default", "squeeze.dim", "squeeze.dims", "view_as.default", "reshape_as.default",
+    "alias.default", "clone.default", "contiguous.default", "detach.default",
+    "to.dtype", "to.dtype_layout", "to.device", "type_as.default",
+]  # fmt: skip
+
+# These get a first value of any shape, and give a node with the result's elements in order.
+ON_ANY_SHAPE: Rules = {
+    **_ACTIVATIONS,
+    **dict.fromkeys(_RESHAPES, views.reshape),
+    **dict.fromkeys(["dropout.default", "feature_dropout.default", "alpha_dropout.default"], views.dropout),
+    "mean.dim": spatial.mean,
+    "amax.default": spatial.amax,
+    "sum.dim_IntList": views.stacked_sum,
+    "select.int": views.select,
+    "permute.default": views.permute,
+}
+
+# ConvNeXt and its kin permute to N x H x W x C for these. They run on the image, and the permutes cancel.
+ON_CHANNELS_LAST: Rules = {
+    **_ACTIVATIONS,
+    "linear.default": layers.dense,
+    "layer_norm.default": layers.channel_norm,
+    "mul.Tensor": lambda call, x, scale: (
+        call.affine(x.node, scale, None) if _is_vector(call, scale) else None
+    ),
 }
 
 
-# Parts of the names of ops that never wait for the host. One that does would break a CUDA graph's capture.
-_CAPTURABLE = re.compile(
-    r"conv|pool|upsample|_norm$|softmax|pad|shuffle|hard|relu|^(cat|slice|mean|sum|permute|transpose|flip)$"
-)
+def lower(call: Call, source: Deferred) -> Value:
+    """The value of a call that gives an FP32 tensor."""
+    name, arguments = _key(source), source.arguments
+    lowered: Node | Value | None = None
+    if source.function is operator.getitem:
+        whole, index = arguments
+        name, arguments = f"{_key(whole)}[{index}]", whole.arguments
+        if whole.is_call_of("split", "split_with_sizes", "chunk"):
+            lowered = views.split_part(call, whole, index)
+    if name in ON_CHANNELS_LAST and call.rank == 4 and (image := views.channels_first(arguments[0])):
+        upright = Call(call.name, tuple(call.sides[axis] for axis in views.CHANNELS_FIRST))
+        if found := _node(ON_CHANNELS_LAST[name](upright, image, *arguments[1:])):
+            return Value(views.channels_last(call, found), call.sides)
+    if name in ON_ANY_SHAPE and isinstance(arguments[0], Value):
+        lowered = ON_ANY_SHAPE[name](call, *arguments)
+    elif name in ON_IMAGES and _are_images(call, arguments):
+        lowered = ON_IMAGES[name](call, *(x.as_image() if isinstance(x, Value) else x for x in arguments))
+    return Value(
+        _node(lowered) or call.foreign(source, name in ON_ANY_SHAPE or name in ON_IMAGES), call.sides
+    )
 
 
-def is_capturable(target: torch._ops.OpOverload) -> bool:
-    name = target.__name__.partition(".")[0].strip("_")
-    known = torch.Tag.pointwise in target.tags or (_CAPTURABLE.search(name) and not name.startswith("linalg"))
-    return target.namespace == "aten" and bool(known)
+def has_rule(source: Deferred) -> bool:
+    return _key(source) in ON_IMAGES
+
+
+def _key(source: Deferred) -> str:
+    name, _, overload = source.function.__name__.partition(".")
+    return (
+        f"{name.removesuffix('_')}.{overload}" if getattr(source.function, "namespace", "") == "aten" else ""
+    )
+
+
+def _node(lowered: Node | Value | None) -> Node | None:
+    return lowered.node if isinstance(lowered, Value) else lowered
+
+
+def _are_images(call: Call, arguments: list[Any]) -> bool:
+    values = [x for x in arguments if isinstance(x, Value)]
+    has_input = bool(values) or isinstance(arguments[0], tuple)
+    return (
+        has_input
+        and not isinstance(arguments[0], Deferred)
+        and all(x.rank in (2, 4) for x in (call, *values))
+    )
+
+
+def _is_vector(call: Call, x: Any) -> bool:
+    return isinstance(x, Tensor) and x.shape == (call.shape.c,)

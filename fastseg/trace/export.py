@@ -13,57 +13,75 @@ from torch.utils._pytree import TreeSpec, tree_unflatten
 
 from fastseg.building import quietly
 from fastseg.errors import UnsupportedError, one_line
-from fastseg.ir import Binding, Formula, Graph, Shape, Size, ops
-from fastseg.trace.aten import Value
+from fastseg.ir import Binding, Formula, Graph, Node, Shape, Size, ops
+from fastseg.signature import ONE_IMAGE, Signature, Slot, TensorRequest
 from fastseg.trace.lower import Lowering
 from fastseg.trace.symbols import SizeError
+from fastseg.trace.values import Deferred, Value
+from fastseg.trace.views import argmax
 
 # Below this side, some feature map may be one pixel wide, and torch then ties the trace to such sizes.
 ROOMY_SIDE = 512
+
+
+@dataclass(frozen=True)
+class Output:
+    """How the model returns one of the graph's outputs."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype | None = None  # None for floats, which follow the input
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
     graph: Graph
     guards: tuple[Size, ...]
-    ranks: tuple[int | None, ...]  # of each leaf that the model returns; None where the leaf is None
+    leaves: tuple[Output | None, ...]  # of what the model returns; None where it returns None
     structure: TreeSpec
+    signature: Signature = ONE_IMAGE
 
-    def covers(self, shape: Shape) -> bool:
-        return all(map(Binding(shape), self.guards))
+    def covers(self, request: TensorRequest) -> bool:
+        return request.signature == self.signature and all(map(Binding(*request.shapes), self.guards))
 
     def nest(self, outputs: list[Any]) -> Any:
         """Something for each of the graph's outputs, arranged as the model returns them."""
         rest = iter(outputs)
-        return tree_unflatten([None if rank is None else next(rest) for rank in self.ranks], self.structure)
+        return tree_unflatten([leaf and next(rest) for leaf in self.leaves], self.structure)
 
     @property
-    def output_ranks(self) -> list[int]:
-        return [rank for rank in self.ranks if rank is not None]
+    def outputs(self) -> tuple[Output, ...]:
+        return tuple(filter(None, self.leaves))
 
 
-def trace(model: nn.Module, shape: Shape) -> Trace:
-    """The most general trace that covers `shape`. Raises UnsupportedError if there is none."""
-    roomy = shape.at((_roomy(shape.h), _roomy(shape.w)))
+def trace(model: nn.Module, *shapes: Shape, signature: Signature = ONE_IMAGE) -> Trace:
+    """The most general trace that covers these inputs. Raises UnsupportedError if there is none."""
+    wanted = TensorRequest(shapes, signature)
+    first = shapes[0]
+    # The sizes of several inputs may depend on each other in any way.
+    roomy = (first.at((_roomy(first.h), _roomy(first.w))),) if len(shapes) == 1 else shapes
     # torch 2.11 pins a batch of 1, and cannot follow a crop's size when it is size-oblivious.
-    attempts = [(roomy._replace(n=max(shape.n, 2)), "any size"), (roomy, "2 or more"), (shape, "2 or more")]
-    for example, sizes in dict.fromkeys(attempts):
+    batched = tuple(shape._replace(n=max(shape.n, 2)) if shape.n == first.n else shape for shape in roomy)
+    for examples, sizes in dict.fromkeys(
+        [(batched, "any size"), (roomy, "2 or more"), (shapes, "2 or more")]
+    ):
         try:
-            if (found := _trace(model, example, sizes)).covers(shape):
+            if (found := _trace(model, TensorRequest(examples, signature), sizes)).covers(wanted):
                 return found
         except SizeError:
             continue
         except UnsupportedError:
             break
-    return _trace(model, shape, "fixed")
+    return _trace(model, wanted, "fixed")
 
 
 def _roomy(side: int) -> int:
     return side if side >= ROOMY_SIDE else side + ROOMY_SIDE
 
 
-def _export(model: nn.Module, shape: Shape, sizes: str) -> ExportedProgram:
-    sides = None if sizes == "fixed" else ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
+def _export(model: nn.Module, example: TensorRequest, sizes: str) -> ExportedProgram:
+    images = tuple(map(torch.empty, example.shapes))
+    ranks = [leaf.rank for leaf in example.signature.leaves if isinstance(leaf, Slot)]
+    sides = tuple(dict.fromkeys((0, 2, 3) if rank > 2 else (0,)[:rank], Dim.AUTO) for rank in ranks)
     with (
         quietly(),
         # Unless it is size-oblivious, torch takes every size to be 2 or more without a guard.
@@ -71,36 +89,45 @@ def _export(model: nn.Module, shape: Shape, sizes: str) -> ExportedProgram:
         # The same division, without the guard on its remainder that ties a pool to odd or even sizes in 2.11.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True),
     ):
-        return torch.export.export(
-            _OneInput(model), (torch.empty(shape),), dynamic_shapes=sides, strict=False
-        )
+        wrapped, dynamic = _OnImages(model, example.signature), None if sizes == "fixed" else (sides,)
+        return torch.export.export(wrapped, (images,), dynamic_shapes=dynamic, strict=False)
 
 
-def _trace(model: nn.Module, shape: Shape, sizes: str) -> Trace:
+def _trace(model: nn.Module, example: TensorRequest, sizes: str) -> Trace:
     try:
-        program = _export(model, shape, sizes)
+        program = _export(model, example, sizes)
     except Exception as error:  # perhaps only for this size, or for sizes that vary
         raise SizeError(f"torch.export cannot trace it ({one_line(error)})") from error
     lowering = Lowering(program)
-    values = [output for output in lowering.outputs if output is not None]
-    if not values or not all(isinstance(value, Value) for value in values):
-        raise UnsupportedError("it returns something that is not a tensor computed from its input")
-    ranks = tuple(None if output is None else output.rank for output in lowering.outputs)
-    graph = Graph(tuple(value.node for value in values))
+    returned = [None if value is None else _output(value) for value in lowering.outputs]
+    graph = Graph(tuple(node for node, _ in filter(None, returned)))
+    if not graph.inputs:
+        raise UnsupportedError("it returns nothing that is computed from its input")
     # To an op that we do not know, a side of 1 may matter.
     has_foreign = any(isinstance(node.op, ops.Foreign) for node in graph.nodes)
     guards = (*lowering.symbols.guards(with_layout=has_foreign), *lowering.assumptions)
     if sizes == "2 or more":
-        guards += tuple(Formula("le", (2, side)) for side in graph.input.shape if isinstance(side, Formula))
-    return Trace(graph, guards, ranks, program.call_spec.out_spec)
+        sides = (side for shape in lowering.symbols.shapes for side in shape if isinstance(side, Formula))
+        guards += tuple(Formula("le", (2, side)) for side in sides)
+    leaves = tuple(leaf and leaf[1] for leaf in returned)
+    return Trace(graph, guards, leaves, program.call_spec.out_spec, example.signature)
 
 
-class _OneInput(nn.Module):
-    """Gives every model the same signature, whatever `*args` its own `forward` has."""
+def _output(value: Any) -> tuple[Node, Output]:
+    if isinstance(value, Value):
+        return value.node, Output(value.shape)
+    if isinstance(value, Deferred) and (mask := argmax(value)):
+        return mask, Output(value.shape, torch.int64)
+    raise UnsupportedError("it returns something that is not a float tensor computed from its input")
 
-    def __init__(self, model: nn.Module) -> None:
+
+class _OnImages(nn.Module):
+    """Gives every model the same arguments, whatever its own `forward` takes."""
+
+    def __init__(self, model: nn.Module, signature: Signature) -> None:
         super().__init__()
         self.model = model
+        self.call = signature.call
 
-    def forward(self, x: Tensor) -> Any:
-        return self.model(x)
+    def forward(self, images: tuple[Tensor, ...]) -> Any:
+        return self.call(self.model, images)

@@ -9,13 +9,14 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves
 
 from fastseg.errors import UnsupportedError
-from fastseg.ir import Formula, Node, Shape, ops
-from fastseg.trace.aten import RULES, Call, Value, is_capturable
+from fastseg.ir import Formula, ops
+from fastseg.trace import aten
 from fastseg.trace.symbols import SYMBOLIC, SizeError, Symbols
+from fastseg.trace.values import Call, Deferred, Value
 
 
 class Lowering:
-    """Each exported node becomes a Value, a size, a constant that is computed on the spot, or an error.
+    """Each exported node becomes a Value, a Deferred, a size, a constant computed on the spot, or an error.
 
     An error is kept, not raised, because it matters only if an output depends on it.
     """
@@ -28,12 +29,14 @@ class Lowering:
         stored = {**program.state_dict, **program.constants}
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-            if spec.kind == InputKind.USER_INPUT:
-                self.symbols = Symbols(node.meta["val"])
-                call = self._result(node)
-                self._values[node] = Value(call.node(ops.Input()), call.rank)
-            else:
+            if spec.kind != InputKind.USER_INPUT:
                 self._values[node] = stored[str(spec.target)]
+        inputs = [node for node in placeholders if node not in self._values]
+        self._from_pixels = set(inputs)
+        self.symbols = Symbols([node.meta["val"] for node in inputs])
+        for index, node in enumerate(inputs):
+            call = Call(f"input {index + 1}" if index else "input", self.symbols.shapes[index])
+            self._values[node] = Value(call.node(ops.Input(index=index)), call.sides)
         for node in program.graph.nodes:
             if node.op not in ("placeholder", "output"):
                 self._visit(node)
@@ -69,6 +72,8 @@ class Lowering:
             raise UnsupportedError(f"{node.target} writes to an argument")
         first = node.args[0] if node.args else None
         if not isinstance(first, fx.Node):
+            if schema.is_mutable:
+                raise UnsupportedError(f"{node.target} writes to a list of tensors")
             return False
         if schema.is_mutable:
             for other in self._sharing.get(first, [first]):
@@ -93,54 +98,34 @@ class Lowering:
         if result is None or not callable(node.target):
             raise UnsupportedError(f"{node.target} gives no tensor")
         args, kwargs = self._read(node.args), {name: self._read(x) for name, x in node.kwargs.items()}
-        leaves = tree_leaves((args, kwargs))
-        if not any(isinstance(leaf, Value) for leaf in leaves):
-            if any(isinstance(leaf, Formula) for leaf in leaves):
-                raise SizeError(f"{node.target} makes a tensor from the input's size")
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                raise UnsupportedError(f"{node.target} is random")
+        if self._from_pixels.intersection(node.all_input_nodes):
+            self._from_pixels.add(node)
+        varies = any(isinstance(leaf, Value | Deferred | Formula) for leaf in tree_leaves((args, kwargs)))
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and node not in self._from_pixels:
+            raise UnsupportedError(f"{node.target} is random")
+        if not varies:
             # A write goes to a copy, because nodes that are already built may hold the old value.
             return node.target(*((args[0].clone(), *args[1:]) if writes else args), **kwargs)
-        call = self._result(node)
-        assert isinstance(node.target, torch._ops.OpOverload)
-        name, overload = node.target.__name__.split(".")
-        if name.startswith("squeeze"):  # it drops the sides that are 1, and torch does not guard on that
-            sides = args[0].node.shape[: args[0].rank]
-            named = [sides[axis] for axis in tree_leaves(args[1:])] or sides
+        sides = tuple(map(self.symbols.size, result.shape)) if isinstance(result, Tensor) else ()
+        source = Deferred(node.target, args, tuple(kwargs.items()), sides)
+        if source.is_call_of("squeeze", "squeeze_"):  # torch does not guard on which sides are 1
+            named = [args[0].shape[axis] for axis in tree_leaves(args[1:]) if args[0].shape] or args[0].shape
             self.assumptions += [Formula("ne", (side, 1)) for side in named if isinstance(side, Formula)]
-        rule = RULES.get(f"{name.removesuffix('_')}.{overload}") if node.target.namespace == "aten" else None
-        lowered = rule(call, *_every_argument(node.target, args, kwargs)) if rule else None
-        return Value(lowered or _foreign(call, node.target, args, kwargs, known=rule is not None), call.rank)
+        if not isinstance(result, Tensor) or result.dtype != torch.float32 or 0 in sides:
+            return source
+        value = aten.lower(Call(_name(node), sides), source)
+        if isinstance(value.node.op, ops.Foreign) and aten.has_rule(source) and self._mixes_in_sizes(node):
+            raise SizeError(f"{node.target} has a kernel only if the input's size is fixed")
+        return value
 
-    def _result(self, node: fx.Node) -> Call:
-        result = node.meta["val"]
-        if not isinstance(result, Tensor) or result.dtype != torch.float32 or result.ndim not in (2, 4):
-            raise UnsupportedError(f"{node.target} does not give one float tensor of 2 or 4 dimensions")
-        shape = Shape(*map(self.symbols.size, result.shape), *[1] * (4 - result.ndim))
-        modules = list(node.meta.get("nn_module_stack", {}).values())
-        path = modules[-1][0].partition(".")[2] if modules else ""  # without the wrapper's own attribute
-        return Call(path or node.name, shape, result.ndim)
-
-
-def _every_argument(
-    target: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[Any]:
-    """The arguments in the schema's order, with its defaults."""
-    rest = target._schema.arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+    def _mixes_in_sizes(self, node: fx.Node) -> bool:
+        """Whether the call takes both pixels and a tensor that is made from sizes alone."""
+        tensors = [x for x in node.all_input_nodes if isinstance(self._values[x], Value | Deferred)]
+        return len({x in self._from_pixels for x in tensors}) > 1
 
 
-def _foreign(call: Call, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], known: bool) -> Node:
-    inputs: list[Node] = []
-
-    def placeholder(value: Any) -> Any:
-        if isinstance(value, Value):
-            inputs.append(value.node)
-            return ops.Argument(len(inputs) - 1, value.rank)
-        return tuple(map(placeholder, value)) if isinstance(value, tuple) else value
-
-    reason = f"no kernel for {target}" + (" with these arguments" if known else "")
-    op = ops.Foreign(
-        target, placeholder(args), placeholder(tuple(kwargs.items())), reason, is_capturable(target)
-    )
-    return call.node(op, *inputs)
+def _name(node: fx.Node) -> str:
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    path = modules[-1][0].partition(".")[2] if modules else ""  # without the wrapper's own attribute
+    return path or node.name

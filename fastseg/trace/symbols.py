@@ -43,9 +43,9 @@ class SizeError(UnsupportedError):
 
 
 class Symbols:
-    def __init__(self, example: torch.Tensor) -> None:
-        """`example` is the fake tensor that stood for the input while the model was traced."""
-        self._sides: tuple[Any, ...] = tuple(example.shape)
+    def __init__(self, examples: list[torch.Tensor]) -> None:
+        """`examples` are the fake tensors that stood for the inputs while the model was traced."""
+        self._sides: list[Any] = [side for example in examples for side in example.shape]
         self._known: dict[Any, Size] = {}
         self._environment = None
         for axis, side in enumerate(self._sides):
@@ -53,6 +53,7 @@ class Symbols:
                 self._environment = side.node.shape_env
                 if side.node.expr.is_Symbol:
                     self._known.setdefault(side.node.expr, Formula("input", (axis,)))
+        self.shapes = [tuple(map(self.size, example.shape)) for example in examples]
 
     def size(self, value: Any) -> Size:
         return self._convert(value.node.expr) if isinstance(value, SYMBOLIC) else value
