@@ -15,6 +15,7 @@ ROWS = 6  # pixels or tiles that are multiplied at a time
 TRANSFORM = 160  # for one vector of a tile's inputs or outputs
 WEIGHTS_PER_CYCLE = 2  # that a core can fetch from main memory
 SLAB = 512  # the most channels that are transformed at a time
+MOST_FOLDED = 256  # channels, because folding makes the transformed weights up to six times the plain ones
 
 
 def knob(name, default):
@@ -38,9 +39,14 @@ class Layer(NamedTuple):
     panel: int  # output channels that are multiplied at a time
 
     @property
+    def fold(self) -> int:
+        """Winograd takes fold x fold pixels as one, which removes a stride or shortens a long window."""
+        return 2 if self.stride[0] == 1 and self.window[0] >= SIDE else self.stride[0]
+
+    @property
     def side(self) -> int:
-        """Of the outputs of a Winograd tile. A stride folds into the channels, which shortens the window."""
-        return SIDE + 1 - _parts(self.window[0], self.stride[0])
+        """Of the outputs of a Winograd tile."""
+        return SIDE + 1 - _parts(self.window[0], self.fold)
 
     @property
     def panels(self) -> int:
@@ -60,12 +66,17 @@ class Cut(NamedTuple):
     slab: int  # how many of a sum's inputs are taken at a time
 
 
+class _Patches(NamedTuple):
+    size: Pair  # in stored pixels
+    number: int
+    rows: int  # the pixels or tiles of one
+
+
 def method(layer: Layer) -> Method:
     """Winograd or direct, whichever costs less."""
-    (height, width), (down, across), plain = layer.window, layer.stride, layer.dilation == (1, 1)
-    square = height == width and down == across and 2 <= layer.side <= 4
-    folds = down == 1 or (plain and layer.groups == 1 and layer.depth * down**2 <= SLAB)
-    if not (square and folds and (plain or layer.pool == (1, 1))):
+    square = layer.window[0] == layer.window[1] and layer.stride[0] == layer.stride[1]
+    folds = (layer.dilation, layer.groups) == ((1, 1), 1) and layer.depth * layer.fold**2 <= MOST_FOLDED
+    if not (square and 2 <= layer.side <= 4 and (layer.fold == 1 or folds)):
         return "direct"
     return "winograd" if _winograd_cost(layer) < _direct_cost(layer) else "direct"
 
@@ -73,34 +84,30 @@ def method(layer: Layer) -> Method:
 def cut(layer: Layer, how: Method, threads: int) -> Cut:
     """Blocks that fit the cache, in a number that keeps every thread busy to the end."""
     if how == "winograd":
-        depth = layer.depth * layer.stride[0] ** 2
-        patch, slab = _winograd_patch(layer), min(depth + -depth % layer.lanes, knob("SLAB", SLAB))
-        rows = math.prod(_parts(_sums(layer, axis, patch[axis]), layer.side) for axis in (0, 1))
-        count = _patches(layer, patch, layer.dilation)
+        depth = layer.depth * layer.fold**2
+        patches, slab = _winograd_patches(layer), knob("SLAB", SLAB)
         most = knob("T", 24 if depth <= 128 else 72)
         setup, inputs = TRANSFORM * depth / layer.lanes, SIDE**2 * depth
     else:
-        patch, slab = _direct_patch(layer), knob("KC", 256)
-        rows = math.prod(_sums(layer, axis, patch[axis]) for axis in (0, 1))
-        count = _patches(layer, patch, (1, 1))
+        patches, slab = _direct_patches(layer), knob("KC", 256)
         inputs = math.prod(layer.window) * layer.depth
         most = knob("P", 192 if inputs < 2048 else 384)
         setup = 2 * layer.depth / layer.lanes + math.prod(layer.window)
     width = min(layer.panel, layer.channels + -layer.channels % layer.lanes)
 
-    def time(choice: tuple[int, int]) -> float:
-        patches, panels = choice
-        products = (patches * rows + -(patches * rows) % ROWS / 2) * width / layer.lanes / 2
-        share = patches * rows * setup + panels * inputs * (products + width / knob("W", 8)) + 2000
-        return _parts(_parts(count, patches) * _parts(layer.panels, panels), threads) * share
+    def time(share: tuple[int, int]) -> float:
+        rows, panels = share[0] * patches.rows, share[1]
+        products = (rows + -rows % ROWS / 2) * width / layer.lanes / 2
+        each = rows * setup + panels * inputs * (products + width / knob("W", 8)) + 2000
+        return _parts(_parts(patches.number, share[0]) * _parts(layer.panels, panels), threads) * each
 
-    sizes = range(min(count, max(most // rows, 1)), 0, -1)
+    sizes = range(min(patches.number, max(most // patches.rows, 1)), 0, -1)
     ranges = sorted({_parts(layer.panels, ways) for ways in range(1, threads + 1)}, reverse=True)
-    return Cut(patch, *min(((size, panels) for size in sizes for panels in ranges), key=time), slab)
+    return Cut(patches.size, *min(((size, panels) for size in sizes for panels in ranges), key=time), slab)
 
 
 def _direct_cost(layer: Layer) -> float:
-    """Rows of taps that lie in the padding are skipped, and so are most such columns."""
+    """Taps that lie in the padding are skipped."""
     taps = 1
     for source, size, window, stride, padding, dilation in zip(
         layer.source, layer.size, layer.window, layer.stride, layer.padding, layer.dilation, strict=True
@@ -114,29 +121,43 @@ def _direct_cost(layer: Layer) -> float:
 
 
 def _winograd_cost(layer: Layer) -> float:
-    patch, depth = _winograd_patch(layer), layer.depth * layer.stride[0] ** 2
-    tiles = math.prod(_parts(_sums(layer, axis, patch[axis]), layer.side) for axis in (0, 1))
-    tiles *= _patches(layer, patch, layer.dilation)
+    patches, depth = _winograd_patches(layer), layer.depth * layer.fold**2
+    tiles = patches.number * patches.rows
     products = SIDE**2 * depth * layer.vectors * max(tiles / 2, layer.lanes / WEIGHTS_PER_CYCLE)
     return products + tiles * TRANSFORM * (layer.groups * _parts(depth, layer.lanes) + layer.vectors)
 
 
-def _winograd_patch(layer: Layer) -> Pair:
-    """One tile or, under a pool, the few tiles of which least is wasted."""
+def _winograd_patches(layer: Layer) -> _Patches:
+    """Single tiles. Pooled or folded, the few tiles that waste least."""
+    spacings = [dilation * layer.fold // layer.stride[0] for dilation in layer.dilation]
+    if layer.pool == (1, 1) and layer.fold == 1:
+        tiles = (_interleaved(layer.size[axis], layer.side, spacings[axis]) for axis in (0, 1))
+        return _Patches((layer.side, layer.side), layer.batch * math.prod(tiles), 1)
+
+    def along(axis: int) -> tuple[int, int]:
+        def tiles(stored: int) -> int:
+            return _interleaved(_sums(layer, axis, stored), layer.side, spacings[axis])
+
+        def cost(stored: int) -> float:
+            copied = 0.1 * (layer.fold > 1)  # neighbouring patches both fold the pixels at their edge
+            return (tiles(stored) + copied) * _parts(layer.pooled[axis], stored) * (1 + stored / 500)
+
+        stored = min(range(1, max(knob("WP", 24) // layer.pool[1], 1) + 1), key=cost)
+        return stored, tiles(stored)
+
+    (height, down), (width, across) = along(0), along(1)
+    return _covering(layer, (height, width), down * across)
+
+
+def _direct_patches(layer: Layer) -> _Patches:
+    """Short runs of a row. Where pool windows overlap, large patches, since both neighbours compute an edge."""
     window, stride = layer.pool
-
-    def waste(pooled: int) -> float:
-        return _parts((pooled - 1) * stride + window, layer.side) / pooled
-
-    side = min(range(1, max((knob("WP", 5) * layer.side - window) // stride + 1, 1) + 1), key=waste)
-    return side, side
+    height, width = (max(side // stride, 1) for side in ((16, 48) if window > stride else (1, 12)))
+    return _covering(layer, (height, width), _sums(layer, 0, height) * _sums(layer, 1, width))
 
 
-def _direct_patch(layer: Layer) -> Pair:
-    window, stride = layer.pool
-    if window > stride:  # neighbouring patches both compute the sums at their edge
-        return max(16 // stride, 1), max(48 // stride, 1)
-    return 1, max(12 // stride, 1)
+def _covering(layer: Layer, size: Pair, rows: int) -> _Patches:
+    return _Patches(size, layer.batch * math.prod(map(_parts, layer.pooled, size)), rows)
 
 
 def _sums(layer: Layer, axis: int, stored: int) -> int:
@@ -144,12 +165,9 @@ def _sums(layer: Layer, axis: int, stored: int) -> int:
     return min((stored - 1) * stride + window, layer.size[axis])
 
 
-def _patches(layer: Layer, patch: Pair, steps: Pair) -> int:
-    """Patches of dilated pixels interleave."""
-    sides = zip(layer.pooled, patch, steps, strict=True)
-    return layer.batch * math.prod(
-        size // (side * step) * step + min(size % (side * step), step) for size, side, step in sides
-    )
+def _interleaved(size: int, length: int, step: int) -> int:
+    """How many pieces cover `size` pixels, if each has `length` pixels that lie `step` apart."""
+    return size // (length * step) * step + min(size % (length * step), step)
 
 
 def _parts(count: int, size: int) -> int:

@@ -26,7 +26,7 @@ def direct(layer: Layer, weights: Sequence[Tensor]) -> Tensor:
 
 def winograd(layer: Layer, weight: Tensor) -> Tensor:
     """[column of the tile][row][in], transformed in float64."""
-    fold, taps = layer.stride[0], SIDE + 1 - layer.side
+    fold, taps = layer.fold, SIDE + 1 - layer.side
     if fold > 1:
         spare = taps * fold - layer.window[0]
         weight = F.pad(weight, (0, spare, 0, spare)).unflatten(3, (taps, fold)).unflatten(2, (taps, fold))

@@ -28,9 +28,9 @@ inline void bind(pybind11::module_ m) {
   }));
   py::class_<Result>(m, "Result").def(py::init<Image, int64_t, int64_t, Image, float, float>());
   py::class_<Share>(m, "Share").def(py::init<int, int, int>());
-  py::class_<Job>(m, "Job").def(py::init([](Method method, Term term, const Term* shortcut, Filters filters, Axis rows,
+  py::class_<Job>(m, "Job").def(py::init([](Method method, int fold, Term term, const Term* shortcut, Filters filters, Axis rows,
                                             Axis columns, Result result, std::vector<Step> steps, Share share) {
-    return Job{{method, {term, shortcut ? *shortcut : Term{}}, shortcut ? 2 : 1, filters, rows, columns, result, share}, steps};
+    return Job{{method, fold, {term, shortcut ? *shortcut : Term{}}, shortcut ? 2 : 1, filters, rows, columns, result, share}, steps};
   }));
   py::class_<Kernels>(m, "Kernels")
       .def_readonly("name", &Kernels::name)

@@ -41,6 +41,11 @@ class Finish {
     for (int i = 0; i < count; ++i) fetch(result_.skip.at<float>(n, y, x + i * step) + channel_, panel_.width);
   }
 
+  FASTSEG_PIXEL void fetch_rows(const Patch& patch, int first, int every) const {
+    for (int row = first; row < patch.rows.count; row += every)
+      fetch_row(patch.n, patch.rows.first + row * patch.rows.step, patch.columns.first, patch.columns.count, patch.columns.step);
+  }
+
  private:
   template <int Vectors>
   struct Sums {

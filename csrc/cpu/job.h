@@ -58,6 +58,7 @@ struct Share {
 
 struct Convolution {
   Method method;
+  int fold;  // Winograd takes fold x fold pixels as one
   Term terms[2];
   int term_count;
   Filters filters;

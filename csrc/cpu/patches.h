@@ -24,14 +24,19 @@ struct Panel {
 
 FASTSEG_PIXEL bool pools(const Axis& axis) { return axis.pool.taps > 1 || axis.pool.stride > 1 || axis.pool.padding; }
 
-// A dilated convolution is a plain one on each sub-grid, so Winograd's patches interleave.
+// How many pieces cover `size` pixels, if each has `length` pixels that lie `step` apart.
+FASTSEG_PIXEL int interleaved(int size, int length, int step) {
+  return size / (length * step) * step + least(size % (length * step), step);
+}
+
+// A dilated convolution is a plain one on each sub-grid, so Winograd's patches interleave, unless they are pooled.
 struct Cuts {
   const Axis& axis;
   int step, pooled;
 
   int count() const {
     if (pools(axis)) return parts(pooled, axis.patch);
-    return axis.size / (axis.patch * step) * step + least(axis.size % (axis.patch * step), step);
+    return interleaved(axis.size, axis.patch, step);
   }
   int longest() const { return least((axis.patch - 1) * axis.pool.stride + axis.pool.taps, axis.size); }
 
@@ -54,8 +59,8 @@ struct Layout {
 
   explicit Layout(const Convolution& job)
       : job(job),
-        rows{job.rows, job.method == Method::winograd ? job.terms[0].down.dilation : 1, job.result.out.height},
-        columns{job.columns, job.method == Method::winograd ? job.terms[0].across.dilation : 1, job.result.out.width},
+        rows{job.rows, job.method == Method::winograd && !pools(job.rows) ? job.terms[0].down.dilation : 1, job.result.out.height},
+        columns{job.columns, job.method == Method::winograd && !pools(job.rows) ? job.terms[0].across.dilation : 1, job.result.out.width},
         down(rows.count()),
         across(columns.count()),
         patches(job.result.out.batch * down * across),

@@ -47,7 +47,10 @@ struct Registers {
 template <int Rows, int Vectors>
 FASTSEG_APART void multiply(Product& product, int first) {
   constexpr int kWidth = Vectors * kLanes;
-  Registers<Rows, Vectors> sums;
+  // Few sums would each wait for their last product, so odd inputs get their own.
+  constexpr bool kTwice = Vectors == 1;
+  Registers<Rows, Vectors> sums, odd;
+  odd.each([](Vector& sum, int, int) FASTSEG_INLINE { sum = Vector{}; });
   float* const stored = product.sums + int64_t{first} * kWidth;
   if (product.adds) sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum = get(stored + row * kWidth + c); });
   else sums.each([](Vector& sum, int, int) FASTSEG_INLINE { sum = Vector{}; });
@@ -60,16 +63,17 @@ FASTSEG_APART void multiply(Product& product, int first) {
     FASTSEG_UNROLL
     for (int row = 0; row < Rows; ++row)
       ends[row] = product.table[run * product.table_stride + first + row] + product.offset + product.length;
-    const auto add = [&](int64_t k) FASTSEG_INLINE {
-      sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum += ends[row][k] * get(weights + c); });
+    const auto add = [&](auto& to, int64_t k) FASTSEG_INLINE {
+      to.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum += ends[row][k] * get(weights + c); });
       weights += kWidth;
     };
     int64_t k = -product.length;
-    if (k & 1) add(k++);
-    for (; k; k += 2) next_weights.advance(), add(k), next_inputs.advance(), add(k + 1);
+    if (k & 1) add(sums, k++);
+    for (; k; k += 2) next_weights.advance(), add(sums, k), next_inputs.advance(), add(kTwice ? odd : sums, k + 1);
   }
   product.next_weights.address = next_weights.address, product.next_inputs.address = next_inputs.address;
-  sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { put(stored + row * kWidth + c, sum); });
+  sums.each([&](Vector& sum, int row, int c)
+                FASTSEG_INLINE { put(stored + row * kWidth + c, kTwice ? sum + odd.at[row][0] : sum); });
 }
 
 // As `multiply`, but each output channel has its own input, and a run is one tap.

@@ -8,8 +8,11 @@ namespace fastseg::cpu {
 namespace {
 
 constexpr int kSide = 6, kPositions = kSide * kSide;
-// Exact in binary, and near to each other's inverse, which keeps the rounding small. kernels/cpu.py has them too.
+// Exact in binary, and near to each other's inverse, which keeps the rounding small. kernels/cpu_weights.py has them too.
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
+
+// Room for a position's matrix. An odd number of lines puts the 36 of them in different sets of the cache.
+FASTSEG_PIXEL int64_t unaliased(int floats) { return (parts(floats, kLine) | 1) * kLine; }
 
 template <class Read, class Write>
 FASTSEG_PIXEL void forward(Read read, Write write) {
@@ -49,9 +52,9 @@ FASTSEG_PIXEL void transform_tile(Pixel pixel, int channels, float* to, int64_t 
   }
 }
 
-// The other way, into rows of sums that lie `row_stride` floats apart. Positions count down the columns.
+// The other way, into sums that lie `rows` and `columns` floats apart. Positions count down the columns.
 template <int Outputs>
-FASTSEG_APART void restore_tile(const float* from, int64_t stride, int width, float* sums, int row_stride) {
+FASTSEG_APART void restore_tile(const float* from, int64_t stride, int width, float* sums, int rows, int columns) {
   for (int c = 0; c < width; c += kLanes) {
     Vector half[Outputs][kSide];
     const float* column = from + c;
@@ -62,7 +65,7 @@ FASTSEG_APART void restore_tile(const float* from, int64_t stride, int width, fl
     FASTSEG_UNROLL
     for (int y = 0; y < Outputs; ++y)
       backward<Outputs>([&](int x) FASTSEG_INLINE { return half[y][x]; },
-                        [&](int x, Vector value) FASTSEG_INLINE { put(sums + y * row_stride + x * width + c, value); });
+                        [&](int x, Vector value) FASTSEG_INLINE { put(sums + y * rows + x * columns + c, value); });
   }
 }
 

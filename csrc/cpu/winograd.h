@@ -3,130 +3,78 @@
 
 #include "finish.h"
 #include "products.h"
-#include "transforms.h"
+#include "tiles.h"
 
 namespace fastseg::cpu {
 namespace {
 
-// A strided convolution is a plain one on folded pixels, each of which holds stride x stride of the input's.
 class Winograd {
  public:
   Winograd(const Layout& layout, Scratch& scratch)
       : layout_(layout),
         job_(layout.job),
-        term_(job_.terms[0]),
-        fold_(term_.down.stride),
-        side_(kSide + 1 - parts(term_.down.taps, fold_)),
-        depth_(term_.depth * fold_ * fold_),
-        slab_(least(job_.share.slab, whole(depth_, kLanes))),
-        down_(parts(layout.rows.longest(), side_)),
-        across_(parts(layout.columns.longest(), side_)),
-        most_tiles_(whole(job_.share.patches * down_ * across_, 2)),
-        // An odd number of lines, so that the positions fall in different sets of the cache.
-        input_stride_((parts(most_tiles_ * slab_, kLine) | 1) * kLine),
-        product_stride_((parts(most_tiles_ * kPanel, kLine) | 1) * kLine),
+        tiles_(layout, scratch),
+        in_slabs_(tiles_.depth > tiles_.slab),
+        stride_(unaliased(tiles_.room * kPanel)),
         patches_(scratch.take<Patch>(job_.share.patches)),
-        table_(scratch.take<const float*>(most_tiles_)),
-        zeros_(scratch.take<float>(slab_)),
-        folded_(scratch.take<float>(fold_ > 1 ? (down_ * side_ + kSide) * (across_ * side_ + kSide) * depth_ + kLanes : 0)),
-        sums_(scratch.take<float>(down_ * across_ * side_ * side_ * kPanel)),
-        inputs_(scratch.take<float>(kPositions * input_stride_)),
-        products_(scratch.take<float>(kPositions * product_stride_ * (depth_ > slab_ ? job_.share.panels : 1))) {}
+        next_patches_(scratch.take<Patch>(job_.share.patches)),
+        table_(scratch.take<const float*>(tiles_.room)),
+        sums_(scratch.take<float>(tiles_.down.covered(layout.rows.longest()) * tiles_.across.covered(layout.columns.longest()) * kPanel)),
+        products_(scratch.take<float>(kPositions * stride_ * (in_slabs_ ? job_.share.panels : 1))) {}
 
   void run(int share) {
     count_ = layout_.list(share, patches_);
-    std::memset(zeros_, 0, sizeof(float) * slab_);
-    for (int i = 0; i < most_tiles_; ++i) table_[i] = inputs_ + i * slab_;
+    // Deeper tiles would leave the cache before their turn.
+    next_count_ = job_.fold == 1 && job_.filters.groups == 1 && tiles_.depth <= 256 ? layout_.list(share + 1, next_patches_) : 0;
+    for (int i = 0; i < tiles_.room; ++i) table_[i] = tiles_.inputs + i * tiles_.slab;
     const int first = layout_.first_panel(share), end = layout_.end_panel(share);
-    for (int k = 0; k < depth_; k += slab_) {
-      const int length = least(slab_, depth_ - k);
-      for (int index = first; index < end; ++index) {
+    for (int k = 0; k < tiles_.depth; k += tiles_.slab) {
+      const int length = least(tiles_.slab, tiles_.depth - k);
+      for (int index = first, rows = 0; index < end; ++index) {
         const Panel panel = layout_.panel(index);
-        if (index == first || panel.first == 0) transform(panel.group * term_.group_step + k, length);
-        float* products = products_ + (depth_ > slab_ ? (index - first) * kPositions * product_stride_ : 0);
-        multiply_positions(panel, k, length, products);
-        if (k + length == depth_) restore(panel, products);
+        if (index == first || panel.first == 0)
+          rows = tiles_.transform(patches_, count_, panel.group * job_.terms[0].group_step + k, length);
+        float* products = products_ + (in_slabs_ ? (index - first) * kPositions * stride_ : 0);
+        const Finish finish(job_, panel);
+        const bool last = k + length == tiles_.depth;
+        multiply_positions(panel, rows, k, length, products, [&](int patch, int part) FASTSEG_INLINE {
+          if (last && patch < count_) finish.fetch_rows(patches_[patch], part, kSide);
+          if (index + 1 == end && patch < next_count_) tiles_.fetch_rows(next_patches_[patch], part, 0, length);
+        });
+        if (last) restore(finish, panel.width, products);
       }
     }
   }
 
  private:
-  FASTSEG_APART void transform(int channel, int length) {
-    const Image in = term_.in;
-    tiles_ = 0;
-    for (const Patch* patch = patches_; patch < patches_ + count_; ++patch) {
-      const auto [n, rows, columns] = *patch;
-      const int top = rows.first * fold_ - term_.down.padding, left = columns.first * fold_ - term_.across.padding;
-      const int width = whole(columns.count, side_) + kSide - side_;
-      if (fold_ > 1) fold(n, top, left, whole(rows.count, side_) + kSide - side_, width);
-      for (int row = 0; row < rows.count; row += side_) {
-        for (int column = 0; column < columns.count; column += side_) {
-          float* to = inputs_ + tiles_++ * slab_;
-          const int y = top + row * rows.step, x = left + column * columns.step;
-          if (fold_ > 1) {
-            transform_inside(folded_ + (row * width + column) * depth_ + channel, width * depth_, depth_, length, to);
-          } else if (in.has(y, x) && in.has(y + (kSide - 1) * rows.step, x + (kSide - 1) * columns.step)) {
-            const int64_t pitch = in.pitch;
-            transform_inside(in.at<float>(n, y, x) + channel, rows.step * pitch * in.width, columns.step * pitch, length, to);
-          } else {
-            const float* pixels[kSide][kSide];
-            for (int i = 0; i < kSide; ++i) {
-              for (int j = 0; j < kSide; ++j) {
-                const int at_y = y + i * rows.step, at_x = x + j * columns.step;
-                pixels[i][j] = in.has(at_y, at_x) ? in.at<float>(n, at_y, at_x) + channel : zeros_;
-              }
-            }
-            transform_tile([&](int i, int j) FASTSEG_INLINE { return pixels[i][j]; }, length, to, input_stride_);
-          }
-        }
-      }
-    }
-  }
-
-  FASTSEG_APART void transform_inside(const float* from, int64_t down, int64_t across, int length, float* to) const {
-    transform_tile([=](int y, int x) FASTSEG_INLINE { return from + y * down + x * across; }, length, to, input_stride_);
-  }
-
-  // Each copy is whole vectors, and the next one overwrites what it wrote too much.
-  void fold(int n, int top, int left, int height, int width) const {
-    const Image in = term_.in;
-    const int channels = term_.depth, fold = fold_;
-    float* to = folded_;
-    for (int y = top; y < top + height * fold; y += fold)
-      for (int x = left; x < left + width * fold; x += fold)
-        for (int i = 0; i < fold; ++i)
-          for (int j = 0; j < fold; ++j, to += channels)
-            for (int c = 0; c < channels; c += kLanes)
-              put(to + c, in.has(y + i, x + j) ? get(in.at<float>(n, y + i, x + j) + c) : Vector{});
-  }
-
-  // While one position is multiplied, the next one's weights and inputs arrive.
-  void multiply_positions(const Panel& panel, int k, int length, float* products) const {
-    const float* weights = reinterpret_cast<const float*>(job_.filters.weights) + panel.before * kPositions * depth_ + k * panel.width;
-    const int64_t weight_stride = int64_t{depth_} * panel.width, inputs = parts(tiles_, kRows) * length;
+  // While one position is multiplied, the next one's weights and inputs arrive. There are six products for each
+  // tile, and with each goes a sixth of the pixels that the transforms will touch: `fetch(patch, part)`.
+  template <class Fetch>
+  FASTSEG_PIXEL void multiply_positions(const Panel& panel, int rows, int k, int length, float* products, Fetch fetch) const {
+    const int64_t weight_stride = int64_t{tiles_.depth} * panel.width, inputs = parts(rows, kRows) * length;
+    const float* weights = reinterpret_cast<const float*>(job_.filters.weights) + panel.before * kPositions * tiles_.depth + k * panel.width;
     Product product{table_, 0, 0, 1, length, weights, products, k > 0};
-    const Ahead next_weights(weights, length * panel.width, inputs), next_inputs(inputs_, tiles_ * slab_, inputs);
-    for (int position = 0; position < kPositions; ++position) {
-      product.offset = position * input_stride_, product.weights = weights + position * weight_stride;
-      product.sums = products + position * product_stride_;
+    const Ahead next_weights(weights, length * panel.width, inputs), next_inputs(tiles_.inputs, rows * tiles_.slab, inputs);
+    for (int position = 0, turn = 0; position < kPositions; ++position) {
+      product.offset = position * tiles_.stride, product.weights = weights + position * weight_stride;
+      product.sums = products + position * stride_;
       product.next_weights = next_weights, product.next_inputs = next_inputs;
       product.next_weights.address += sizeof(float) * (position + 1) * weight_stride;
-      product.next_inputs.address += sizeof(float) * ((position + 1) % kPositions) * input_stride_;
-      for (int first = 0; first < tiles_; first += kRows) multiply(product, first, least(kRows, tiles_ - first), panel.width);
+      product.next_inputs.address += sizeof(float) * ((position + 1) % kPositions) * tiles_.stride;
+      for (int first = 0; first < rows; first += kRows, ++turn)
+        fetch(turn / kSide, turn % kSide), multiply(product, first, least(kRows, rows - first), panel.width);
     }
   }
 
-  FASTSEG_APART void restore(const Panel& panel, const float* products) const {
-    const Finish finish(job_, panel);
+  FASTSEG_APART void restore(const Finish& finish, int width, const float* products) const {
+    const Tiling down = tiles_.down, across = tiles_.across;
     for (const Patch* patch = patches_; patch < patches_ + count_; ++patch) {
-      if (const Patch* next = patch + 1; next < patches_ + count_)
-        for (int row = 0; row < next->rows.count; ++row)
-          finish.fetch_row(next->n, next->rows.first + row * next->rows.step, next->columns.first, next->columns.count, next->columns.step);
-      const int pitch = whole(patch->columns.count, side_);
-      for (int row = 0; row < patch->rows.count; row += side_) {
-        for (int column = 0; column < pitch; column += side_, products += panel.width) {
-          with_constant<3>(side_ - 1, [&](auto less_one) FASTSEG_INLINE {
-            restore_tile<less_one.value + 1>(products, product_stride_, panel.width, sums_ + (row * pitch + column) * panel.width, pitch * panel.width);
+      const int pitch = across.covered(patch->columns.count);
+      for (int row = 0; row < patch->rows.count; row = down.next(row)) {
+        for (int column = 0; column < patch->columns.count; column = across.next(column), products += width) {
+          with_constant<3>(down.side - 1, [&](auto less_one) FASTSEG_INLINE {
+            restore_tile<less_one.value + 1>(products, stride_, width, sums_ + (row * pitch + column) * width,
+                                             down.spacing * pitch * width, across.spacing * width);
           });
         }
       }
@@ -136,16 +84,13 @@ class Winograd {
 
   const Layout& layout_;
   const Convolution& job_;
-  const Term& term_;
-  const int fold_, side_;    // of a folded pixel, and of a tile of sums
-  const int depth_, slab_;   // a folded pixel's channels, and how many of them are transformed at a time
-  const int down_, across_;  // the most tiles in a patch
-  const int most_tiles_;
-  const int64_t input_stride_, product_stride_;  // from one position's matrix to the next
-  Patch* const patches_;
+  const Tiles tiles_;
+  const bool in_slabs_;   // whether every panel's products wait for a later slab
+  const int64_t stride_;  // from one position's products to the next
+  Patch *const patches_, *const next_patches_;
   const float** const table_;
-  float *const zeros_, *const folded_, *const sums_, *const inputs_, *const products_;
-  int count_ = 0, tiles_ = 0;
+  float *const sums_, *const products_;
+  int count_ = 0, next_count_ = 0;
 };
 
 }  // namespace

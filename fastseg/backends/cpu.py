@@ -102,7 +102,7 @@ class CpuBackend(Backend):
             )
             kind = native.cpu.Method.__members__[method]
             return native.cpu.Job(
-                kind, term, shortcut, filters, rows, columns, result, others, native.cpu.Share(*share)
+                kind, layer.fold, term, shortcut, filters, rows, columns, result, others, native.cpu.Share(*share)
             )
 
         return Convolution(self.kernels, method, [weight, bias], make_job)
