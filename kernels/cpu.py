@@ -15,7 +15,7 @@ ROWS = 6  # pixels or tiles that are multiplied at a time
 TRANSFORM = 160  # for one vector of a tile's inputs or outputs
 WEIGHTS_PER_CYCLE = 2  # that a core can fetch from main memory
 SLAB = 512  # the most channels that are transformed at a time
-MOST_FOLDED = 256  # channels, because folding makes the transformed weights up to six times the plain ones
+MOST_FOLDED = 512  # channels, because folding makes the transformed weights up to 16 times the plain ones
 
 
 def knob(name, default):
@@ -75,8 +75,8 @@ class _Patches(NamedTuple):
 def method(layer: Layer) -> Method:
     """Winograd or direct, whichever costs less."""
     square = layer.window[0] == layer.window[1] and layer.stride[0] == layer.stride[1]
-    folds = (layer.dilation, layer.groups) == ((1, 1), 1) and layer.depth * layer.fold**2 <= MOST_FOLDED
-    if not (square and 2 <= layer.side <= 4 and (layer.fold == 1 or folds)):
+    folds = (layer.dilation, layer.groups) == ((1, 1), 1) and layer.depth * layer.fold**2 <= knob("F", MOST_FOLDED)
+    if not (square and 2 <= layer.side <= 5 and (layer.fold == 1 or folds)):
         return "direct"
     return "winograd" if _winograd_cost(layer) < _direct_cost(layer) else "direct"
 
@@ -131,8 +131,9 @@ def _winograd_patches(layer: Layer) -> _Patches:
     """Single tiles. Pooled or folded, the few tiles that waste least."""
     spacings = [dilation * layer.fold // layer.stride[0] for dilation in layer.dilation]
     if layer.pool == (1, 1) and layer.fold == 1:
-        tiles = (_interleaved(layer.size[axis], layer.side, spacings[axis]) for axis in (0, 1))
-        return _Patches((layer.side, layer.side), layer.batch * math.prod(tiles), 1)
+        run = min(max(128 // max(layer.depth, min(layer.channels, 64)), 1), ROWS)
+        size = layer.side, run * layer.side
+        return _Patches(size, layer.batch * math.prod(map(_interleaved, layer.size, size, spacings)), run)
 
     def along(axis: int) -> tuple[int, int]:
         def tiles(stored: int) -> int:
@@ -152,7 +153,8 @@ def _winograd_patches(layer: Layer) -> _Patches:
 def _direct_patches(layer: Layer) -> _Patches:
     """Short runs of a row. Where pool windows overlap, large patches, since both neighbours compute an edge."""
     window, stride = layer.pool
-    height, width = (max(side // stride, 1) for side in ((16, 48) if window > stride else (1, 12)))
+    height, width = (max(side // stride, 1) for side in ((16, 48) if window > stride else (1, knob("PW", 96))))
+    width = _parts(layer.pooled[1], _parts(layer.pooled[1], width))
     return _covering(layer, (height, width), _sums(layer, 0, height) * _sums(layer, 1, width))
 
 

@@ -118,13 +118,15 @@ WINOGRAD = {
     "dilated": lambda: conv((1, 48, 31, 23), 40, 3, dilation=(2, 3)),
     "slabs": lambda: conv((1, 530, 15, 16), 70, 3),
     "grouped": lambda: conv((1, 72, 19, 23), 90, 3, groups=2),
+    "stride 2": lambda: conv((1, 64, 39, 49), 128, 3, 2),
+    "8x8": lambda: conv((1, 3, 47, 49), 32, 8),
     "4x4": lambda: conv((1, 33, 20, 17), 24, 4),
     "5x5": lambda: conv((1, 33, 15, 17), 24, 5),
     "stem": lambda: conv((2, 3, 57, 83), 64, 7, 2),
 }
 DIRECT = {
     "1x1": lambda: conv((2, 300, 9, 13), 83, 1),
-    "strided": lambda: conv((1, 19, 17, 22), 35, 3, 2),
+    "strided": lambda: conv((1, 19, 17, 22), 35, 3, (2, 1)),
     "uneven": lambda: conv((2, 3, 21, 19), 16, (8, 5), (1, 3), (3, -1)),
     "atrous": lambda: conv((1, 280, 14, 15), 20, 3, dilation=12),
     "one channel": lambda: conv((1, 70, 9, 10), 1, 7),

@@ -79,8 +79,13 @@ void convolve(const Kernels& kernels, const Convolution& job, int threads) {
   {
     static thread_local Workspace workspace;
     [[maybe_unused]] const WithoutDenormals mode;
-    if (char* scratch = next < shares ? workspace.reserve(bytes) : nullptr)
-      for (int share = next++; share < shares; share = next++) kernels.run(job, share, scratch);
+    char* scratch = next < shares ? workspace.reserve(bytes) : nullptr;
+    // Neighbouring shares have inputs in common, so a thread takes a run of them, and shorter runs towards the end.
+    for (int first = next; scratch && first < shares; first = next) {
+      const int end = first + most((shares - first) / (3 * threads), 1);
+      if (next.compare_exchange_weak(first, end))
+        for (int share = first; share < end; ++share) kernels.run(job, share, scratch);
+    }
   }
   if (next < shares) throw std::bad_alloc();
 }

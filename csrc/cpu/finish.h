@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue.h"
+#include "products.h"
 
 namespace fastseg::cpu {
 namespace {
@@ -25,43 +26,38 @@ class Finish {
       if (patch.rows.count <= 0 || patch.columns.count <= 0) return;
     }
     with_constant<kVectors>(panel_.width / kLanes, [&](auto vectors) FASTSEG_INLINE {
-      Sums<vectors.value> values{patch, sums, pitch};
-      for (int v = 0; v < vectors.value; ++v) values.bias[v] = get(bias_ + v * kLanes);
-      if (result_.step_count) apply_steps(values);
-      pooled_ ? store_pooled(values) : store(values);
+      if (result_.step_count) apply_steps<vectors.value>(patch, sums, pitch);
+      const float* bias = result_.step_count ? kZeros : bias_;
+      pooled_ ? store_pooled<vectors.value>(patch, sums, pitch, bias) : store<vectors.value>(patch, sums, pitch, bias);
     });
   }
 
-  // Asks for the memory that finishing these pixels of a row will touch.
-  FASTSEG_PIXEL void fetch_row(int n, int y, int x, int count, int step) const {
+  // Whether an `Ending` is all that there is to do.
+  bool is_usual() const { return !phased_ && !pooled_ && !result_.step_count; }
+
+  // For the pixels from (y, x) on, `step` apart.
+  FASTSEG_PIXEL Ending ending(int n, int y, int x, int64_t step) const {
+    const int64_t pixel = n * result_.image_stride + y * result_.row_stride + int64_t{x} * result_.out.pitch;
+    const float* skip = result_.skip.data ? result_.skip.at<float>(n, y, x) + channel_ : nullptr;
+    return {reinterpret_cast<float*>(result_.out.data) + pixel + channel_, bias_, skip, step * result_.out.pitch,
+            step * result_.skip.pitch, result_.low, result_.high, panel_.channels};
+  }
+
+  // Asks for the memory that finishing some pixels will touch.
+  FASTSEG_PIXEL void fetch(const Ending& ending, int first, int count) const {
     if (phased_ || pooled_) return;
-    const float* out = stored(n, y, x);
-    for (int i = 0; i < count; ++i) fetch(out + int64_t{i} * step * result_.out.pitch, panel_.width);
-    if (!result_.skip.data || result_.skip.data == result_.out.data) return;
-    for (int i = 0; i < count; ++i) fetch(result_.skip.at<float>(n, y, x + i * step) + channel_, panel_.width);
+    fetch_pixels(ending.out, ending.out_step, first, count, panel_.width);
+    if (ending.skip && ending.skip != ending.out) fetch_pixels(ending.skip, ending.skip_step, first, count, panel_.width);
   }
 
   FASTSEG_PIXEL void fetch_rows(const Patch& patch, int first, int every) const {
-    for (int row = first; row < patch.rows.count; row += every)
-      fetch_row(patch.n, patch.rows.first + row * patch.rows.step, patch.columns.first, patch.columns.count, patch.columns.step);
+    const auto [n, rows, columns] = patch;
+    for (int row = first; row < rows.count && !pooled_; row += every)
+      fetch(ending(n, rows.first + row * rows.step, columns.first, columns.step), 0, columns.count);
   }
 
  private:
-  template <int Vectors>
-  struct Sums {
-    const Patch& patch;
-    float* first;
-    int pitch;
-    Vector bias[Vectors];  // what is still to be added
-
-    FASTSEG_PIXEL float* at(int row, int column) const { return first + (row * pitch + column) * Vectors * kLanes; }
-  };
-
-  template <int Vectors, class Work>
-  static FASTSEG_PIXEL void each(Work work) {
-    FASTSEG_UNROLL
-    for (int v = 0; v < Vectors; ++v) work(v, v * kLanes);
-  }
+  static constexpr float kZeros[kPanel] = {};
 
   // Moves a span of one phase to its place in the result, and returns how many of its first sums fall outside.
   static int place(Span& span, const Phases& phases, int phase, int size) {
@@ -71,70 +67,54 @@ class Finish {
     return outside;
   }
 
-  FASTSEG_PIXEL float* stored(int n, int y, int x) const {
-    const int64_t pixel = n * result_.image_stride + y * result_.row_stride + int64_t{x} * result_.out.pitch;
-    return reinterpret_cast<float*>(result_.out.data) + pixel + channel_;
-  }
-
   template <int Vectors>
-  static FASTSEG_PIXEL void put_pixel(float* to, const Vector (&values)[Vectors], int channels, Vector low, Vector high) {
-    each<Vectors>([&](int v, int c) FASTSEG_INLINE {
-      const Vector value = bounded(values[v], low, high);
-      v + 1 < Vectors || channels == Vectors * kLanes ? put(to + c, value) : put_first(to + c, value, channels - c);
-    });
-  }
-
-  template <int Vectors>
-  FASTSEG_PIXEL void store(const Sums<Vectors>& sums) const {
-    const auto [n, rows, columns] = sums.patch;
-    const Vector low = spread(result_.low), high = spread(result_.high);
-    const int64_t out_step = int64_t{columns.step} * result_.out.pitch, skip_step = int64_t{columns.step} * result_.skip.pitch;
-    const int channels = panel_.channels;
+  FASTSEG_PIXEL void store(const Patch& patch, const float* sums, int pitch, const float* bias) const {
+    const auto [n, rows, columns] = patch;
     for (int row = 0; row < rows.count; ++row) {
-      const int y = rows.first + row * rows.step;
-      float* out = stored(n, y, columns.first);
-      const float* skip = result_.skip.data ? result_.skip.at<float>(n, y, columns.first) + channel_ : nullptr;
-      const float* from = sums.at(row, 0);
-      for (int i = 0; i < columns.count; ++i, from += Vectors * kLanes) {
+      Ending end = ending(n, rows.first + row * rows.step, columns.first, columns.step);
+      end.bias = bias;
+      for (int i = 0; i < columns.count; ++i) {
         Vector values[Vectors];
-        each<Vectors>([&](int v, int c) FASTSEG_INLINE { values[v] = get(from + c) + sums.bias[v]; });
-        if (skip) each<Vectors>([&](int v, int c) FASTSEG_INLINE { values[v] += get(skip + i * skip_step + c); });
-        put_pixel(out + i * out_step, values, channels, low, high);
+        each<Vectors>([&](int v, int c) FASTSEG_INLINE { values[v] = get(sums + (row * pitch + i) * Vectors * kLanes + c); });
+        end.store(i, values);
       }
     }
   }
 
   // The bias and the bounds commute with a maximum, after which there are fewer values.
   template <int Vectors>
-  FASTSEG_PIXEL void store_pooled(const Sums<Vectors>& sums) const {
-    const auto [n, rows, columns] = sums.patch;
+  FASTSEG_PIXEL void store_pooled(const Patch& patch, const float* sums, int pitch, const float* bias) const {
+    const auto [n, rows, columns] = patch;
     const Slide pool = job_.rows.pool;
-    const Vector low = spread(result_.low), high = spread(result_.high);
     for (int y = rows.first_pooled; y < rows.first_pooled + rows.pooled; ++y) {
       const int top = y * pool.stride - pool.padding - rows.first, bottom = least(top + pool.taps, rows.count);
-      for (int x = columns.first_pooled; x < columns.first_pooled + columns.pooled; ++x) {
-        const int left = x * pool.stride - pool.padding - columns.first, right = least(left + pool.taps, columns.count);
+      Ending end = ending(n, y, columns.first_pooled, 1);
+      end.bias = bias;
+      for (int i = 0; i < columns.pooled; ++i) {
+        const int left = (columns.first_pooled + i) * pool.stride - pool.padding - columns.first;
         Vector values[Vectors];
         each<Vectors>([&](int v, int) FASTSEG_INLINE { values[v] = spread(-INFINITY); });
-        for (int row = most(top, 0); row < bottom; ++row)
-          for (int column = most(left, 0); column < right; ++column)
-            each<Vectors>([&](int v, int c) FASTSEG_INLINE { values[v] = larger(values[v], get(sums.at(row, column) + c)); });
-        each<Vectors>([&](int v, int) FASTSEG_INLINE { values[v] += sums.bias[v]; });
-        put_pixel(stored(n, y, x), values, panel_.channels, low, high);
+        for (int row = most(top, 0); row < bottom; ++row) {
+          for (int column = most(left, 0); column < least(left + pool.taps, columns.count); ++column) {
+            const float* pixel = sums + (row * pitch + column) * Vectors * kLanes;
+            each<Vectors>([&](int v, int c) FASTSEG_INLINE { values[v] = larger(values[v], get(pixel + c)); });
+          }
+        }
+        end.store(i, values);
       }
     }
   }
 
   template <int Vectors>
-  FASTSEG_PIXEL void apply_steps(Sums<Vectors>& sums) const {
-    const int count = (sums.patch.rows.count - 1) * sums.pitch + sums.patch.columns.count;
-    for (int i = 0; i < count; ++i)
-      each<Vectors>([&](int v, int c) FASTSEG_INLINE { put(sums.at(0, i) + c, get(sums.at(0, i) + c) + sums.bias[v]); });
-    each<Vectors>([&](int v, int) FASTSEG_INLINE { sums.bias[v] = Vector{}; });
+  FASTSEG_PIXEL void apply_steps(const Patch& patch, float* sums, int pitch) const {
+    const int count = ((patch.rows.count - 1) * pitch + patch.columns.count) * Vectors * kLanes;
+    Vector bias[Vectors];
+    each<Vectors>([&](int v, int c) FASTSEG_INLINE { bias[v] = get(bias_ + c); });
+    for (float* pixel = sums; pixel < sums + count; pixel += Vectors * kLanes)
+      each<Vectors>([&](int v, int c) FASTSEG_INLINE { put(pixel + c, get(pixel + c) + bias[v]); });
     for (int s = 0; s < result_.step_count; ++s) {
       const Step& step = result_.steps[s];
-      if (step.has_operand()) combine(step, sums.patch, sums.first, sums.pitch, channel_, Vectors * kLanes);
-      else activate(step.activation(), sums.first, count * Vectors * kLanes);
+      step.has_operand() ? combine<Vectors>(step, patch, sums, pitch, channel_) : activate(step.activation(), sums, count);
     }
   }
 

@@ -14,6 +14,8 @@ struct Span {
 struct Patch {
   int n;
   Span rows, columns;
+
+  int area() const { return rows.count * columns.count; }
 };
 
 struct Panel {

@@ -18,6 +18,27 @@ struct Ahead {
   FASTSEG_PIXEL void advance() { fetch(address), address += step; }
 };
 
+// The usual epilogue, for pixels that lie evenly apart: sum + bias + skip, within bounds.
+struct Ending {
+  float* out;
+  const float *bias, *skip;
+  int64_t out_step, skip_step;
+  float low, high;
+  int channels;
+
+  template <int Vectors>
+  FASTSEG_PIXEL void store(int pixel, const Vector (&sums)[Vectors]) const {
+    FASTSEG_UNROLL
+    for (int v = 0, c = 0; v < Vectors; ++v, c += kLanes) {
+      Vector value = sums[v] + get(bias + c);
+      if (skip) value += get(skip + pixel * skip_step + c);
+      value = bounded(value, spread(low), spread(high));
+      float* to = out + pixel * out_step + c;
+      v + 1 < Vectors || channels == Vectors * kLanes ? put(to, value) : put_first(to, value, channels - c);
+    }
+  }
+};
+
 // sums[row] += inputs of the row * weights. A row's inputs are `runs` runs of `length` floats, and a run starts
 // `offset` floats after table[run * table_stride + row]. So they are read where they lie.
 struct Product {
@@ -26,13 +47,14 @@ struct Product {
   int runs, length;
   const float* weights;
   float* sums;
-  bool adds;  // to what `sums` holds
+  bool adds;             // to what `sums` holds
+  const Ending* ending;  // if there is one, the sums go through it and not to `sums`
   Ahead next_weights, next_inputs;
 };
 
 template <int Rows, int Vectors>
 struct Registers {
-  Vector at[Rows][Vectors];
+  Vector at[Rows][Vectors] = {};
 
   template <class Work>
   FASTSEG_PIXEL void each(Work work) {
@@ -42,63 +64,73 @@ struct Registers {
       for (int v = 0; v < Vectors; ++v) work(at[row][v], row, v * kLanes);
     }
   }
+
+  FASTSEG_PIXEL void store(const Product& product, int first, int end) {
+    if (product.ending) {
+      const Ending ending = *product.ending;
+      FASTSEG_UNROLL
+      for (int row = 0; row < Rows; ++row)
+        if (first + row < end) ending.store(first + row, at[row]);
+    } else {
+      float* const sums = product.sums + int64_t{first} * Vectors * kLanes;
+      each([&](Vector sum, int row, int c) FASTSEG_INLINE { put(sums + row * Vectors * kLanes + c, sum); });
+    }
+  }
 };
 
+// Both kernels take whole blocks of rows, so the table and the sums must have room past `end`.
 template <int Rows, int Vectors>
-FASTSEG_APART void multiply(Product& product, int first) {
+FASTSEG_APART void multiply(Product& product, int first, int end) {
   constexpr int kWidth = Vectors * kLanes;
-  // Few sums would each wait for their last product, so odd inputs get their own.
+  // So few sums would each wait for their last product, so odd inputs get their own.
   constexpr bool kTwice = Vectors == 1;
-  Registers<Rows, Vectors> sums, odd;
-  odd.each([](Vector& sum, int, int) FASTSEG_INLINE { sum = Vector{}; });
-  float* const stored = product.sums + int64_t{first} * kWidth;
-  if (product.adds) sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum = get(stored + row * kWidth + c); });
-  else sums.each([](Vector& sum, int, int) FASTSEG_INLINE { sum = Vector{}; });
-
-  const float* weights = product.weights;
   Ahead next_weights = product.next_weights, next_inputs = product.next_inputs;
-  for (int run = 0; run < product.runs; ++run) {
-    // The index counts up to zero from the runs' ends, which saves a register.
-    const float* ends[Rows];
-    FASTSEG_UNROLL
-    for (int row = 0; row < Rows; ++row)
-      ends[row] = product.table[run * product.table_stride + first + row] + product.offset + product.length;
-    const auto add = [&](auto& to, int64_t k) FASTSEG_INLINE {
-      to.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum += ends[row][k] * get(weights + c); });
-      weights += kWidth;
-    };
-    int64_t k = -product.length;
-    if (k & 1) add(sums, k++);
-    for (; k; k += 2) next_weights.advance(), add(sums, k), next_inputs.advance(), add(kTwice ? odd : sums, k + 1);
+  for (; first < end; first += Rows) {
+    Registers<Rows, Vectors> sums, odd;
+    const float* const earlier = product.sums + int64_t{first} * kWidth;
+    if (product.adds) sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum = get(earlier + row * kWidth + c); });
+    const float* weights = product.weights;
+    const float* const* table = product.table + first;
+    for (int run = product.runs; run > 0; --run, table += product.table_stride) {
+      // The index counts up to zero from the runs' ends, which saves a register.
+      const float* ends[Rows];
+      FASTSEG_UNROLL
+      for (int row = 0; row < Rows; ++row) ends[row] = table[row] + (product.offset + product.length);
+      const auto add = [&](auto& to, int64_t k) FASTSEG_INLINE {
+        to.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum += ends[row][k] * get(weights + c); });
+        weights += kWidth;
+      };
+      int64_t k = -product.length;
+      if (k & 1) add(sums, k++);
+      for (; k; k += 2) next_weights.advance(), add(sums, k), next_inputs.advance(), add(kTwice ? odd : sums, k + 1);
+    }
+    if (kTwice) sums.each([&](Vector& sum, int row, int) FASTSEG_INLINE { sum += odd.at[row][0]; });
+    sums.store(product, first, end);
   }
   product.next_weights.address = next_weights.address, product.next_inputs.address = next_inputs.address;
-  sums.each([&](Vector& sum, int row, int c)
-                FASTSEG_INLINE { put(stored + row * kWidth + c, kTwice ? sum + odd.at[row][0] : sum); });
 }
 
 // As `multiply`, but each output channel has its own input, and a run is one tap.
-template <int Rows, int Vectors>
-FASTSEG_APART void multiply_lanes(Product& product, int first) {
-  constexpr int kWidth = Vectors * kLanes;
-  Registers<Rows, Vectors> sums;
-  sums.each([](Vector& sum, int, int) FASTSEG_INLINE { sum = Vector{}; });
-  for (int run = 0; run < product.runs; ++run) {
-    const float* const* inputs = product.table + run * product.table_stride + first;
-    const float* weights = product.weights + int64_t{run} * kWidth;
-    sums.each([&](Vector& sum, int row, int c)
-                  FASTSEG_INLINE { sum += get(inputs[row] + product.offset + c) * get(weights + c); });
+template <int Vectors>
+FASTSEG_APART void multiply_lanes(const Product& product, int first, int end) {
+  for (; first < end; first += kRows) {
+    Registers<kRows, Vectors> sums;
+    const float* weights = product.weights;
+    const float* const* table = product.table + first;
+    for (int run = product.runs; run > 0; --run, table += product.table_stride, weights += Vectors * kLanes)
+      sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum += get(table[row] + product.offset + c) * get(weights + c); });
+    sums.store(product, first, end);
   }
-  float* const stored = product.sums + int64_t{first} * kWidth;
-  sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { put(stored + row * kWidth + c, sum); });
 }
 
-// Runs the product on up to kRows rows from `first` on. It may do more than `rows`, so the table and sums have room.
-FASTSEG_PIXEL void multiply(Product& product, int first, int rows, int width, bool by_lanes = false) {
+// The rows from `first` to `end`, for a panel of this width. The last few go in smaller blocks.
+FASTSEG_PIXEL void multiply(Product& product, int first, int end, int width, bool by_lanes = false) {
   with_constant<kVectors>(width / kLanes, [&](auto vectors) FASTSEG_INLINE {
-    if (by_lanes) return multiply_lanes<kRows, vectors.value>(product, first);
-    if (rows == 1) return multiply<1, vectors.value>(product, first);
-    with_constant<kRows / 2>((rows + 1) / 2,
-                             [&](auto pairs) FASTSEG_INLINE { multiply<2 * pairs.value, vectors.value>(product, first); });
+    if (by_lanes) return multiply_lanes<vectors.value>(product, first, end);
+    const int rest = (end - first) % kRows;
+    if (rest == 0 || rest == kRows - 1) return multiply<kRows, vectors.value>(product, first, end);
+    multiply<kRows, vectors.value>(product, first, end - rest);
+    rest == 1 ? multiply<1, vectors.value>(product, end - rest, end) : multiply<2, vectors.value>(product, end - rest, end);
   });
 }
 

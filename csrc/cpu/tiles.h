@@ -47,7 +47,7 @@ class Tiles {
       for (int row = 0; row < rows.count; row = down.next(row)) {
         for (int column = 0; column < columns.count; column = across.next(column)) {
           float* to = inputs + tiles++ * slab;
-          if (fold_ == 1) transform_at(n, top + row, left + column, channel, length, to);
+          if (fold_ == 1) transform_at(n, top + row * rows.step, left + column * columns.step, channel, length, to);
           else transform_inside(folded_ + (row * width + column) * depth, down.spacing * width * depth, across.spacing * depth, length, to);
         }
       }
@@ -56,13 +56,13 @@ class Tiles {
   }
 
   // Asks for every kSide-th row of what a patch reads, from `part` on, less the columns that its neighbour reads.
-  FASTSEG_PIXEL void fetch_rows(const Patch& patch, int part, int channel, int length) const {
+  FASTSEG_PIXEL void fetch_rows(const Patch& patch, int part) const {
     const Image& in = term_.in;
-    const int shared = kSide - down.side, left = patch.columns.first - term_.across.padding + shared * term_.across.dilation;
+    const int shared = kSide - down.side, step = term_.across.dilation;
+    const int left = most(patch.columns.first - term_.across.padding + shared * step, 0);
     for (int row = part; row < patch.rows.count + shared; row += kSide) {
       const int y = patch.rows.first - term_.down.padding + row * term_.down.dilation;
-      for (int i = 0, x = left; i < patch.columns.count; ++i, x += term_.across.dilation)
-        if (in.has(y, x)) fetch(in.at<float>(patch.n, y, x) + channel, length);
+      if (in.has(y, left)) fetch_pixels(in.at<float>(patch.n, y, left), int64_t{step} * in.pitch, 0, patch.columns.count, depth);
     }
   }
 
@@ -105,10 +105,12 @@ class Tiles {
           x += (count - 1) * step;
           continue;
         }
-        for (int i = 0; i < fold; ++i)
-          for (int j = 0; j < fold; ++j, to += channels)
-            for (int c = 0; c < channels; c += kLanes)
-              put(to + c, in.has(y + i, x + j) ? get(in.at<float>(n, y + i, x + j) + c) : Vector{});
+        for (int i = 0; i < fold; ++i) {
+          for (int j = 0; j < fold; ++j, to += channels) {
+            const float* from = in.has(y + i, x + j) ? in.at<float>(n, y + i, x + j) : zeros_;
+            for (int c = 0; c < channels; c += kLanes) put(to + c, get(from + c));
+          }
+        }
       }
     }
   }

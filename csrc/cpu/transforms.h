@@ -1,5 +1,5 @@
 // Winograd's transforms on the points 0, a, -a, b, -b and infinity. Six inputs give 7 - taps outputs, so
-// F(4x4, 3x3), F(3x3, 4x4) and F(2x2, 5x5) differ only in where the output transform stops.
+// F(5x5, 2x2), F(4x4, 3x3), F(3x3, 4x4) and F(2x2, 5x5) differ only in where the output transform stops.
 #pragma once
 
 #include "vector.h"
@@ -33,6 +33,7 @@ FASTSEG_PIXEL void backward(Read read, Write write) {
   };
   write(0, read(0) + even_a + even_b);
   power(1, kA, odd_a, kB, odd_b), power(2, kAA, even_a, kBB, even_b), power(3, kAA * kA, odd_a, kBB * kB, odd_b);
+  power(4, kAA * kAA, even_a, kBB * kBB, even_b);
 }
 
 // One tile's channels, from `pixel(y, x)` to 36 matrices that lie `stride` floats apart.
@@ -40,12 +41,12 @@ template <class Pixel>
 FASTSEG_PIXEL void transform_tile(Pixel pixel, int channels, float* to, int64_t stride) {
   for (int c = 0; c < channels; c += kLanes) {
     Vector half[kSide][kSide];
-    FASTSEG_UNROLL
+#pragma GCC unroll 1
     for (int y = 0; y < kSide; ++y)
       forward([&](int x) FASTSEG_INLINE { return get(pixel(y, x) + c); },
               [&](int x, Vector value) FASTSEG_INLINE { half[y][x] = value; });
     float* next = to + c;
-    FASTSEG_UNROLL
+#pragma GCC unroll 1
     for (int x = 0; x < kSide; ++x)
       forward([&](int y) FASTSEG_INLINE { return half[y][x]; },
               [&](int, Vector value) FASTSEG_INLINE { put(next, value), next += stride; });

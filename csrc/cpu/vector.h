@@ -58,12 +58,20 @@ FASTSEG_PIXEL Vector bounded(Vector value, Vector low, Vector high) {
 
 // Asks for a line in the second-level cache. Any address will do.
 FASTSEG_PIXEL void fetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
-FASTSEG_PIXEL void fetch(const float* from, int count) {
-  for (int i = 0; i < count; i += kLine) fetch(reinterpret_cast<uintptr_t>(from) + 4 * i);
+FASTSEG_PIXEL void fetch(uintptr_t address, int floats) {
+  for (int i = 0; i < floats; i += kLine) fetch(address + sizeof(float) * i);
+}
+FASTSEG_PIXEL void fetch(const float* from, int floats) { fetch(reinterpret_cast<uintptr_t>(from), floats); }
+FASTSEG_PIXEL void fetch_pixels(const float* from, int64_t step, int first, int count, int floats) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(from) + sizeof(float) * first * step;
+  if (step <= floats) return fetch(start, count * step);
+  for (int i = 0; i < count; ++i) fetch(start + sizeof(float) * i * step, floats);
 }
 
 FASTSEG_PIXEL int parts(int count, int size) { return (count + size - 1) / size; }
 FASTSEG_PIXEL int whole(int count, int size) { return parts(count, size) * size; }
+// The size of equal parts of at most `size`.
+FASTSEG_PIXEL int evenly(int count, int size) { return parts(count, parts(count, size)); }
 
 // Hands out a thread's scratch memory. With none to hand out, it only adds up the sizes.
 struct Scratch {
@@ -77,6 +85,13 @@ struct Scratch {
     return taken;
   }
 };
+
+// Calls `work(index, first channel)` for each vector of a pixel.
+template <int Vectors, class Work>
+FASTSEG_PIXEL void each(Work work) {
+  FASTSEG_UNROLL
+  for (int v = 0; v < Vectors; ++v) work(v, v * kLanes);
+}
 
 template <int N>
 struct Constant {

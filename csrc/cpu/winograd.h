@@ -39,7 +39,7 @@ class Winograd {
         const bool last = k + length == tiles_.depth;
         multiply_positions(panel, rows, k, length, products, [&](int patch, int part) FASTSEG_INLINE {
           if (last && patch < count_) finish.fetch_rows(patches_[patch], part, kSide);
-          if (index + 1 == end && patch < next_count_) tiles_.fetch_rows(next_patches_[patch], part, 0, length);
+          if (index + 1 == end && patch < next_count_) tiles_.fetch_rows(next_patches_[patch], part);
         });
         if (last) restore(finish, panel.width, products);
       }
@@ -55,14 +55,16 @@ class Winograd {
     const float* weights = reinterpret_cast<const float*>(job_.filters.weights) + panel.before * kPositions * tiles_.depth + k * panel.width;
     Product product{table_, 0, 0, 1, length, weights, products, k > 0};
     const Ahead next_weights(weights, length * panel.width, inputs), next_inputs(tiles_.inputs, rows * tiles_.slab, inputs);
-    for (int position = 0, turn = 0; position < kPositions; ++position) {
+    for (int position = 0, turn = 0, wait = 0; position < kPositions; ++position) {
       product.offset = position * tiles_.stride, product.weights = weights + position * weight_stride;
       product.sums = products + position * stride_;
       product.next_weights = next_weights, product.next_inputs = next_inputs;
       product.next_weights.address += sizeof(float) * (position + 1) * weight_stride;
       product.next_inputs.address += sizeof(float) * ((position + 1) % kPositions) * tiles_.stride;
-      for (int first = 0; first < rows; first += kRows, ++turn)
-        fetch(turn / kSide, turn % kSide), multiply(product, first, least(kRows, rows - first), panel.width);
+      for (int first = 0; first < rows; first += kRows) {
+        if (--wait < 0) fetch(turn / kSide, turn % kSide), ++turn, wait = rows / count_ - 1;
+        multiply(product, first, least(first + kRows, rows), panel.width);
+      }
     }
   }
 
@@ -72,7 +74,7 @@ class Winograd {
       const int pitch = across.covered(patch->columns.count);
       for (int row = 0; row < patch->rows.count; row = down.next(row)) {
         for (int column = 0; column < patch->columns.count; column = across.next(column), products += width) {
-          with_constant<3>(down.side - 1, [&](auto less_one) FASTSEG_INLINE {
+          with_constant<4>(down.side - 1, [&](auto less_one) FASTSEG_INLINE {
             restore_tile<less_one.value + 1>(products, stride_, width, sums_ + (row * pitch + column) * width,
                                              down.spacing * pitch * width, across.spacing * width);
           });
