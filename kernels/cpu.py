@@ -3,8 +3,8 @@
 Costs are in cycles of a core that does two vector products in each.
 """
 
+import functools
 import math
-import os
 from typing import Literal, NamedTuple, TypeAlias
 
 Pair: TypeAlias = tuple[int, int]
@@ -14,12 +14,9 @@ SIDE = 6  # of the inputs of a Winograd tile
 ROWS = 6  # pixels or tiles that are multiplied at a time
 TRANSFORM = 160  # for one vector of a tile's inputs or outputs
 WEIGHTS_PER_CYCLE = 2  # that a core can fetch from main memory
-SLAB = 512  # the most channels that are transformed at a time
+SLAB = 512  # how many of a sum's inputs are taken at a time
+SHARE = 2000  # to start a share
 MOST_FOLDED = 512  # channels, because folding makes the transformed weights up to 16 times the plain ones
-
-
-def knob(name, default):
-    return int(os.environ.get("K_" + name, default))
 
 
 class Layer(NamedTuple):
@@ -63,7 +60,6 @@ class Cut(NamedTuple):
     patch: Pair
     patches: int
     panels: int
-    slab: int  # how many of a sum's inputs are taken at a time
 
 
 class _Patches(NamedTuple):
@@ -72,38 +68,39 @@ class _Patches(NamedTuple):
     rows: int  # the pixels or tiles of one
 
 
+@functools.lru_cache(1024)
 def method(layer: Layer) -> Method:
     """Winograd or direct, whichever costs less."""
     square = layer.window[0] == layer.window[1] and layer.stride[0] == layer.stride[1]
-    folds = (layer.dilation, layer.groups) == ((1, 1), 1) and layer.depth * layer.fold**2 <= knob("F", MOST_FOLDED)
+    folds = (layer.dilation, layer.groups) == ((1, 1), 1) and layer.depth * layer.fold**2 <= MOST_FOLDED
     if not (square and 2 <= layer.side <= 5 and (layer.fold == 1 or folds)):
         return "direct"
     return "winograd" if _winograd_cost(layer) < _direct_cost(layer) else "direct"
 
 
+@functools.lru_cache(1024)
 def cut(layer: Layer, how: Method, threads: int) -> Cut:
     """Blocks that fit the cache, in a number that keeps every thread busy to the end."""
     if how == "winograd":
         depth = layer.depth * layer.fold**2
-        patches, slab = _winograd_patches(layer), knob("SLAB", SLAB)
-        most = knob("T", 24 if depth <= 128 else 72)
+        # Few weights stay in the cache beside a small block. Many must serve a large one.
+        patches, most = _winograd_patches(layer), 24 if depth <= 64 else 96
         setup, inputs = TRANSFORM * depth / layer.lanes, SIDE**2 * depth
     else:
-        patches, slab = _direct_patches(layer), knob("KC", 256)
+        patches, most = _direct_patches(layer), _most_pixels(layer)
         inputs = math.prod(layer.window) * layer.depth
-        most = knob("P", 192 if inputs < 2048 else 384)
         setup = 2 * layer.depth / layer.lanes + math.prod(layer.window)
     width = min(layer.panel, layer.channels + -layer.channels % layer.lanes)
 
     def time(share: tuple[int, int]) -> float:
         rows, panels = share[0] * patches.rows, share[1]
         products = (rows + -rows % ROWS / 2) * width / layer.lanes / 2
-        each = rows * setup + panels * inputs * (products + width / knob("W", 8)) + 2000
+        each = rows * setup + panels * inputs * (products + width / 8) + SHARE
         return _parts(_parts(patches.number, share[0]) * _parts(layer.panels, panels), threads) * each
 
     sizes = range(min(patches.number, max(most // patches.rows, 1)), 0, -1)
     ranges = sorted({_parts(layer.panels, ways) for ways in range(1, threads + 1)}, reverse=True)
-    return Cut(patches.size, *min(((size, panels) for size in sizes for panels in ranges), key=time), slab)
+    return Cut(patches.size, *min(((size, panels) for size in sizes for panels in ranges), key=time))
 
 
 def _direct_cost(layer: Layer) -> float:
@@ -124,11 +121,12 @@ def _winograd_cost(layer: Layer) -> float:
     patches, depth = _winograd_patches(layer), layer.depth * layer.fold**2
     tiles = patches.number * patches.rows
     products = SIDE**2 * depth * layer.vectors * max(tiles / 2, layer.lanes / WEIGHTS_PER_CYCLE)
-    return products + tiles * TRANSFORM * (layer.groups * _parts(depth, layer.lanes) + layer.vectors)
+    inputs = layer.groups * _parts(depth, layer.lanes) * (2 if layer.fold > 1 else 1)  # folding is a second pass
+    return products + tiles * TRANSFORM * (inputs + layer.vectors)
 
 
 def _winograd_patches(layer: Layer) -> _Patches:
-    """Single tiles. Pooled or folded, the few tiles that waste least."""
+    """A row of tiles, longer for fewer channels. Pooled or folded, the few tiles that waste least."""
     spacings = [dilation * layer.fold // layer.stride[0] for dilation in layer.dilation]
     if layer.pool == (1, 1) and layer.fold == 1:
         run = min(max(128 // max(layer.depth, min(layer.channels, 64)), 1), ROWS)
@@ -143,7 +141,7 @@ def _winograd_patches(layer: Layer) -> _Patches:
             copied = 0.1 * (layer.fold > 1)  # neighbouring patches both fold the pixels at their edge
             return (tiles(stored) + copied) * _parts(layer.pooled[axis], stored) * (1 + stored / 500)
 
-        stored = min(range(1, max(knob("WP", 24) // layer.pool[1], 1) + 1), key=cost)
+        stored = min(range(1, max(24 // layer.pool[1], 1) + 1), key=cost)
         return stored, tiles(stored)
 
     (height, down), (width, across) = along(0), along(1)
@@ -151,11 +149,16 @@ def _winograd_patches(layer: Layer) -> _Patches:
 
 
 def _direct_patches(layer: Layer) -> _Patches:
-    """Short runs of a row. Where pool windows overlap, large patches, since both neighbours compute an edge."""
+    """Runs of a row. Where pool windows overlap, large patches, since both neighbours compute an edge."""
     window, stride = layer.pool
-    height, width = (max(side // stride, 1) for side in ((16, 48) if window > stride else (1, knob("PW", 96))))
+    height, width = (max(side // stride, 1) for side in ((16, 48) if window > stride else (1, min(96, _most_pixels(layer)))))
     width = _parts(layer.pooled[1], _parts(layer.pooled[1], width))
     return _covering(layer, (height, width), _sums(layer, 0, height) * _sums(layer, 1, width))
+
+
+def _most_pixels(layer: Layer) -> int:
+    """Each pixel of a block has an address for every tap and, at an edge, a copy of its few channels."""
+    return min(max(2**20 // (math.prod(layer.window) * min(layer.depth, 16)), 1), 384)
 
 
 def _covering(layer: Layer, size: Pair, rows: int) -> _Patches:

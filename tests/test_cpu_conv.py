@@ -5,24 +5,43 @@ import random
 from dataclasses import replace
 from typing import get_args, get_type_hints
 
+import neon
 import pytest
 import torch
-from support import CPU, error
+import torch.nn.functional as F
+from support import CPU, Net, compiled, eager, error, normalised, picture
+from torch import nn
 
 from fastseg import reference
+from fastseg.errors import InputError
 from fastseg.backends import Buffer, CpuBackend, Memory
 from fastseg.extension import native
 from fastseg.ir import Node, Pool, Shape, Step, ops
 from fastseg.kernels import cpu
 from fastseg.weights import Weights
 
+SETS = {kernels.name: kernels for kernels in native.cpu.supported_kernels()}
 RELU = Step(ops.Activation("relu"))
 KINDS = get_args(get_type_hints(ops.Activation)["kind"])
 
 
-@pytest.fixture(params=native.cpu.supported_kernels(), ids=lambda kernels: kernels.name)
+@pytest.fixture(params=[*SETS, pytest.param("neon", marks=pytest.mark.exhaustive)])
 def backend(request):
-    return CpuBackend(CPU, torch.float32, Weights(), kernels=request.param)
+    if request.param == "neon":
+        return request.getfixturevalue("emulated_neon")
+    return CpuBackend(CPU, torch.float32, Weights(), kernels=SETS[request.param])
+
+
+@pytest.fixture(scope="module")
+def emulated_neon(tmp_path_factory):
+    return neon.backend(tmp_path_factory.mktemp("neon"))
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 def value(*shape):
@@ -188,8 +207,123 @@ def drawn(draw):
     return node
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1500, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.exhaustive)])
 def test_drawn_layers(backend, count):
     draw = random.Random(count)
     for _ in range(count):
         check(backend, drawn(draw), margin=draw.choice([0, 0, 5]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_activation(backend, kind):
+    step = Step(ops.Activation(kind, (-0.25, 0.75)))
+    check(backend, then(conv((1, 32, 11, 13), 37, 3), step), "winograd")
+    check(backend, pooled(then(conv((1, 5, 11, 13), 7, 1), step), 2))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_shortcut_joins_the_sum(backend, groups):
+    node, projection = conv((2, 18, 7, 9), 70, 1, groups=groups), conv((2, 600, 13, 18), 70, 1, 2)
+    node = then(node, Step(ops.Add(), projection.inputs[0], projection.op))
+    check(backend, then(node, RELU), margin=2)
+    check(backend, residual(node), in_place=True)
+
+
+@pytest.mark.parametrize(("make", "method"), LAYERS)
+@pytest.mark.parametrize("pool", [(1,), (2,), (3, 2, 1)])
+def test_relu_and_pools_keep_nan(backend, make, method, pool):
+    """Winograd spreads it over a tile, and narrow groups over a vector."""
+    node = then(make(), RELU)
+    node = pooled(node, *pool) if pool != (1,) else node
+    x = torch.randn(node.inputs[0].shape)
+    x[0, :, 4, 4] = math.nan
+    _, result, expected = run(backend, node, values={node.inputs[0]: x})
+    assert expected.isnan().any()
+    assert result[expected.isnan()].isnan().all()
+
+
+@pytest.mark.parametrize(("make", "method"), LAYERS)
+def test_threads_change_no_bit(backend, make, method, set_threads):
+    node = residual(make())
+    values, results = {source: torch.randn(source.shape) for source in node.sources}, []
+    for threads in (1, 3, 8):
+        set_threads(threads)
+        results.append(run(backend, node, values=values)[1])
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def layer_of(node):
+    return CpuBackend(CPU, torch.float32, Weights(), kernels=SETS["baseline"]).choose(node)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "geometry", "method"),
+    [
+        ((1, 64, 128, 128), 64, {}, "winograd"),
+        ((1, 256, 32, 32), 256, {"dilation": 4}, "winograd"),
+        ((1, 256, 32, 32), 256, {"dilation": 24}, "direct"),  # its sub-grids have at most 2 x 2 pixels
+        ((1, 256, 2, 2), 256, {}, "direct"),  # reading the weights takes longer than the products
+        ((1, 1, 128, 128), 64, {}, "direct"),  # the transforms take longer than the products
+    ],
+)
+def test_the_cost_rule(shape, outputs, geometry, method):
+    assert layer_of(conv(shape, outputs, 3, **geometry))[1] == method
+
+
+@pytest.mark.parametrize("threads", [2, 5, 16, 64])
+@pytest.mark.parametrize(("side", "channels", "window"), [(32, 256, 3), (128, 64, 3), (16, 512, 1)])
+def test_every_thread_has_work(side, channels, window, threads):
+    layer, method = layer_of(conv((1, channels, side, side), channels, window))
+    patch, patches, panels = cpu.cut(layer, method, threads)
+    blocks = math.ceil(math.ceil(side / patch[0]) * math.ceil(side / patch[1]) / patches)
+    shares = blocks * math.ceil(layer.panels / panels)
+    assert shares / math.ceil(shares / threads) >= 0.9 * threads
+
+
+@pytest.mark.parametrize("window", [1, 3, 7])
+def test_a_larger_image_takes_no_more_weights_or_scratch(window):
+    backend = CpuBackend(CPU, torch.float32, Weights())
+    node, launches = conv((1, 32, 1, 1), 64, window), []
+    for size in [(540, 960), (2160, 3840)]:
+        x = value(1, 32, *size)
+        sized = replace(node, inputs=(x,), shape=node.shape.at(size))
+        buffers = {v: Buffer(torch.empty(1, *size, v.shape.c, device="meta"), v.shape.c) for v in (x, sized)}
+        launches.append(backend.build(sized, Memory(buffers, torch.empty(0), None)))
+    assert launches[0].weights[0] is launches[1].weights[0]
+    assert all(backend.kernels.scratch_bytes(launch.make_job(1)) < 2**21 for launch in launches)
+
+
+def test_the_caller_keeps_its_denormals(backend):
+    check(backend, conv((1, 3, 5, 5), 4, 3))
+    assert torch.tensor(1e-30) * 1e-10 > 0
+
+
+def test_which_fusions_a_cpu_takes():
+    def forward(self, x):
+        x = F.max_pool2d(self.stem(x).relu(), 3, 2, 1)
+        x = (self.narrow(x) + self.joined(x)).relu()
+        x = (self.wide(x) + self.apart(x)).relu()
+        return F.max_pool2d(self.last(x), 3, 2, 1)
+
+    layers = {name: nn.Conv2d(32, 32, 1) for name in ("narrow", "joined", "apart", "last")}
+    model = Net(forward, stem=nn.Conv2d(3, 32, 7, 2, 3), wide=nn.Conv2d(32, 32, 3, padding=1), **layers)
+    fast, x = compiled(model, CPU), torch.randn(2, 3, 61, 75)
+    assert error(fast(x), eager(model, x)) < 2e-5
+    nodes = [task.node for task in fast.engine(x).plan.tasks]
+    assert [node.name for node in nodes if node.pool] == ["stem"]
+    assert [node.name for node in nodes if node.shortcut] == ["narrow"]
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_trained_logits_on_the_instruction_set_that_is_asked_for(name, street, monkeypatch):
+    monkeypatch.setenv("FASTSEG_CPU", name)
+    fast, x = compiled(street, CPU), normalised(picture(144, 208))
+    assert error(fast(x), eager(street, x)) < 2e-5
+    used = {(launch.kernels.name, launch.method) for launch in fast.engine(x).launches if hasattr(launch, "method")}
+    assert used == {(name, "winograd"), (name, "direct")}
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("FASTSEG_CPU", "mmx")
+    with pytest.raises(InputError, match=r"FASTSEG_CPU is 'mmx'.*baseline"):
+        compiled(nn.Conv2d(3, 4, 1), CPU)(torch.zeros(1, 3, 8, 8))

@@ -15,6 +15,12 @@ inline void bind(pybind11::module_ m) {
   struct Job {
     Convolution convolution;
     std::vector<Step> steps;
+
+    Convolution with_steps() const {
+      Convolution whole = convolution;
+      whole.result.steps = steps.data(), whole.result.step_count = static_cast<int>(steps.size());
+      return whole;
+    }
   };
   py::enum_<Method>(m, "Method")
       .value("direct", Method::direct)
@@ -31,18 +37,18 @@ inline void bind(pybind11::module_ m) {
   py::class_<Job>(m, "Job").def(py::init([](Method method, int fold, Term term, const Term* shortcut, Filters filters, Axis rows,
                                             Axis columns, Result result, std::vector<Step> steps, Share share) {
     return Job{{method, fold, {term, shortcut ? *shortcut : Term{}}, shortcut ? 2 : 1, filters, rows, columns, result, share}, steps};
-  }));
+  })).def("__bytes__", [](const Job& job) {
+    const Convolution whole = job.with_steps();
+    return py::bytes(std::string(reinterpret_cast<const char*>(&whole), sizeof whole)
+                         .append(reinterpret_cast<const char*>(job.steps.data()), job.steps.size() * sizeof(Step)));
+  });
   py::class_<Kernels>(m, "Kernels")
       .def_readonly("name", &Kernels::name)
       .def_readonly("lanes", &Kernels::lanes)
       .def_readonly("panel", &Kernels::panel)
       .def("scratch_bytes", [](const Kernels& kernels, const Job& job) { return kernels.scratch_bytes(job.convolution); })
-      .def("convolve", [](const Kernels& kernels, const Job& job, int threads) {
-        Convolution convolution = job.convolution;
-        convolution.result.steps = job.steps.data(), convolution.result.step_count = static_cast<int>(job.steps.size());
-        const py::gil_scoped_release released;
-        convolve(kernels, convolution, threads);
-      });
+      .def("convolve", [](const Kernels& kernels, const Job& job, int threads) { convolve(kernels, job.with_steps(), threads); },
+           py::call_guard<py::gil_scoped_release>());
   m.def("supported_kernels", [] {
     std::vector<Kernels> sets;
     for (auto set = supported_kernels(); *set; ++set) sets.push_back(**set);

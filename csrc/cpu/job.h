@@ -51,7 +51,7 @@ struct Result {
   int step_count;
 };
 
-// A thread takes a block of patches and some of the panels at a time. Winograd transforms a slab of inputs at a time.
+// A thread takes a block of patches and some of the panels at a time, and a slab of the inputs of their sums.
 struct Share {
   int patches, panels, slab;
 };

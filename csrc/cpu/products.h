@@ -15,7 +15,7 @@ struct Ahead {
   Ahead(const float* from, int64_t count, int64_t inputs)
       : address(reinterpret_cast<uintptr_t>(from)), step((8 * count + inputs - 1) / inputs) {}
 
-  FASTSEG_PIXEL void advance() { fetch(address), address += step; }
+  FASTSEG_PIXEL void advance(int lines) { fetch(address, lines * kLine), address += step; }
 };
 
 // The usual epilogue, for pixels that lie evenly apart: sum + bias + skip, within bounds.
@@ -84,6 +84,7 @@ FASTSEG_APART void multiply(Product& product, int first, int end) {
   constexpr int kWidth = Vectors * kLanes;
   // So few sums would each wait for their last product, so odd inputs get their own.
   constexpr bool kTwice = Vectors == 1;
+  constexpr int kLines = (kWidth + kLine - 1) / kLine;  // enough for all the next weights, if these serve two blocks
   Ahead next_weights = product.next_weights, next_inputs = product.next_inputs;
   for (; first < end; first += Rows) {
     Registers<Rows, Vectors> sums, odd;
@@ -102,7 +103,7 @@ FASTSEG_APART void multiply(Product& product, int first, int end) {
       };
       int64_t k = -product.length;
       if (k & 1) add(sums, k++);
-      for (; k; k += 2) next_weights.advance(), add(sums, k), next_inputs.advance(), add(kTwice ? odd : sums, k + 1);
+      for (; k; k += 2) next_weights.advance(kLines), add(sums, k), next_inputs.advance(1), add(kTwice ? odd : sums, k + 1);
     }
     if (kTwice) sums.each([&](Vector& sum, int row, int) FASTSEG_INLINE { sum += odd.at[row][0]; });
     sums.store(product, first, end);
@@ -130,7 +131,7 @@ FASTSEG_PIXEL void multiply(Product& product, int first, int end, int width, boo
     const int rest = (end - first) % kRows;
     if (rest == 0 || rest == kRows - 1) return multiply<kRows, vectors.value>(product, first, end);
     multiply<kRows, vectors.value>(product, first, end - rest);
-    rest == 1 ? multiply<1, vectors.value>(product, end - rest, end) : multiply<2, vectors.value>(product, end - rest, end);
+    with_constant<3>(least(rest, 3), [&](auto size) FASTSEG_INLINE { multiply<1 << (size.value - 1), vectors.value>(product, end - rest, end); });
   });
 }
 

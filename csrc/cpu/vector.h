@@ -9,6 +9,9 @@
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #define FASTSEG_INLINE __attribute__((always_inline))
 #define FASTSEG_APART __attribute__((noinline))
@@ -59,6 +62,7 @@ FASTSEG_PIXEL Vector bounded(Vector value, Vector low, Vector high) {
 // Asks for a line in the second-level cache. Any address will do.
 FASTSEG_PIXEL void fetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 FASTSEG_PIXEL void fetch(uintptr_t address, int floats) {
+#pragma GCC unroll 4
   for (int i = 0; i < floats; i += kLine) fetch(address + sizeof(float) * i);
 }
 FASTSEG_PIXEL void fetch(const float* from, int floats) { fetch(reinterpret_cast<uintptr_t>(from), floats); }
@@ -80,9 +84,13 @@ struct Scratch {
 
   template <class T>
   T* take(int64_t count) {
-    T* taken = memory ? reinterpret_cast<T*>(memory + used) : nullptr;
-    used += (count * sizeof(T) + 63) / 64 * 64;
-    return taken;
+    char* taken = memory ? memory + used : nullptr;
+    const size_t bytes = count * sizeof(T), room = (bytes + 127) / 64 * 64;  // with a gap that ASan can guard
+#ifdef __SANITIZE_ADDRESS__
+    if (taken) ASAN_POISON_MEMORY_REGION(taken, room), ASAN_UNPOISON_MEMORY_REGION(taken, bytes);
+#endif
+    used += room;
+    return reinterpret_cast<T*>(taken);
   }
 };
 

@@ -17,6 +17,7 @@ from fastseg.errors import InputError
 from fastseg.extension import native
 from fastseg.ir import Node, Step, ops
 from fastseg.kernels import cpu, cpu_weights
+from fastseg.passes.fuse import POOL_WINDOWS
 
 
 def instruction_set() -> native.cpu.Kernels:
@@ -53,12 +54,12 @@ class CpuBackend(Backend):
 
     def refusal(self, node: Node) -> str | None:
         """Of the fusions that `specialise` offers, those that would lose time."""
-        if node.shortcut and self._choose(replace(node, epilogue=()))[1] != "direct":
+        if node.shortcut and self.choose(replace(node, epilogue=()))[1] != "direct":
             return "only a direct convolution takes a shortcut"
-        if node.pool and node.pool.overlaps:
-            layer = self._choose(node)[0]
-            if layer.depth > 4 or node.pool.window > 2 * node.pool.stride:
-                return "only a stem is cheap enough to compute twice where pool windows overlap"
+        if (pool := node.pool) and pool.window > max(POOL_WINDOWS):
+            return "the pool's window is too large for a patch"
+        if pool and pool.overlaps and (node.inputs[0].shape.c > 4 or pool.window > 2 * pool.stride):
+            return "only a stem is cheap enough to compute twice where pool windows overlap"
         return None
 
     def takes_slices(self, node: Node) -> bool:
@@ -68,7 +69,7 @@ class CpuBackend(Backend):
         def image(value: Node) -> native.Image:
             return extension.image(memory.buffers[value].data, value.shape.c)
 
-        op, (layer, method) = node.op, self._choose(node)
+        op, (layer, method) = node.op, self.choose(node)
         assert isinstance(op, ops.Conv | ops.Deconv)
         weight, bias = self._packed(node, layer, method)
         filters = native.cpu.Filters(weight.data_ptr(), bias.data_ptr(), layer.groups, layer.channels)
@@ -95,19 +96,20 @@ class CpuBackend(Backend):
         phases = list(zip(op.stride, op.padding, strict=True)) if isinstance(op, ops.Deconv) else [(1, 0)] * 2
 
         def make_job(threads: int) -> native.cpu.Job:
-            patch, *share = cpu.cut(layer, method, threads)
+            patch, patches, panels = cpu.cut(layer, method, threads)
+            share = native.cpu.Share(patches, panels, cpu.SLAB)
             rows, columns = (
                 native.cpu.Axis(size, pool, count, padding % count, side)
                 for size, (count, padding), side in zip(layer.size, phases, patch, strict=True)
             )
             kind = native.cpu.Method.__members__[method]
             return native.cpu.Job(
-                kind, layer.fold, term, shortcut, filters, rows, columns, result, others, native.cpu.Share(*share)
+                kind, layer.fold, term, shortcut, filters, rows, columns, result, others, share
             )
 
         return Convolution(self.kernels, method, [weight, bias], make_job)
 
-    def _choose(self, node: Node) -> tuple[cpu.Layer, cpu.Method]:
+    def choose(self, node: Node) -> tuple[cpu.Layer, cpu.Method]:
         op, x, shape = node.op, node.inputs[0].shape, node.unpooled
         assert isinstance(op, ops.Conv | ops.Deconv)
         pool = (node.pool.window, node.pool.stride) if node.pool else (1, 1)
