@@ -13,6 +13,7 @@ from fastseg.errors import (
 )
 
 if TYPE_CHECKING:
+    from fastseg import models
     from fastseg.compiler import CompiledModel, compile
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
@@ -30,6 +31,7 @@ __all__ = [
     "Result",
     "UnsupportedError",
     "compile",
+    "models",
     "overlay",
 ]
 
@@ -44,6 +46,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "models":
+        return importlib.import_module("fastseg.models")
     if name not in _MODULES:
         raise AttributeError(f"module 'fastseg' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fastseg.{_MODULES[name]}"), name)

@@ -52,7 +52,8 @@ def compile(
         device: By default the model's GPU, else the current GPU, else the CPU.
         precision: "auto" is FP32 on a CPU. On a GPU it is FP16, with a rerun in FP32 after an overflow.
         backend: "torch" runs the whole model in PyTorch.
-        preprocess: What the model was trained on, for `segment` and `stream`.
+        preprocess: What the model was trained on, for `segment` and `stream`. By default its own, if it
+            has a `preprocess` attribute.
         classes: The class names.
         strict: Raise UnsupportedError instead of falling back to a slower backend.
         tune: On a GPU, time the likeliest tiles of each new layer and keep the fastest, in a cache on disk.
@@ -69,7 +70,7 @@ def compile(
     fast = CompiledModel(
         model,
         Options(Target.of(device), precision, backend, strict, tune),
-        preprocess or Preprocess(),
+        preprocess or Preprocess.of(model),
         classes,
     )
     if example is not None:

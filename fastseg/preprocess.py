@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from fastseg.errors import InputError
 from fastseg.ir import Pair, ops
+from fastseg.probe import opening, snapshot
 
 # Compared by identity, to tell a default from the same number given on purpose.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -47,6 +49,15 @@ class Preprocess:
             raise InputError(f"antialias must be true or false, not {self.antialias!r}")
         for name, value in [("mean", mean), ("std", std), ("size", _size(self.size))]:
             object.__setattr__(self, name, value)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Preprocess":
+        """The model's own `preprocess` attribute, else that of a model which it wraps, else the defaults."""
+        for module in model.modules():
+            if isinstance(declared := getattr(module, "preprocess", None), cls):
+                wrapper_normalises = module is not model and opening(snapshot(model, "cpu")).full_scale
+                return cls(declared.size) if wrapper_normalises else declared
+        return cls()
 
     @property
     def channels(self) -> int | None:

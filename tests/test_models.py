@@ -27,6 +27,7 @@ from support import (
 from torchvision.models.segmentation import fcn_resnet50, fcn_resnet101
 
 from fastseg import InputError
+from fastseg.models import FCN8s
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 5e-3)])
@@ -104,7 +105,7 @@ def test_trained_pan_on_hopper(street, hopper):
 
 
 def test_fcn8s_fuses_its_pools_skips_and_last_deconvolution():
-    explanation = compiled(suite.FCN8s(width=4, dense=8), H100, "auto").explain(picture(500, 500))
+    explanation = compiled(FCN8s(width=4, dense=8), H100, "auto").explain(picture(500, 500))
     assert explanation.count("conv 3x3, relu, maxpool 2x2") == 5
     assert explanation.count("deconv 4x4 stride 2, add skip") == 2
     assert "deconv 16x16 stride 8, argmax" in explanation

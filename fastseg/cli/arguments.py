@@ -47,6 +47,10 @@ def count(text: str) -> int:
     return int(text)
 
 
+def counts(text: str) -> list[int]:
+    return [count(part) for part in names(text)]
+
+
 def seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a time above 0")
@@ -146,7 +150,7 @@ def parser() -> Parser:
     add(
         "--model",
         default="fcn_resnet50",
-        help="fcn_resnet50 (the default) or fcn_resnet101, both trained on COCO; a "
+        help="a built-in name, such as fcn_resnet50 (the default, trained on COCO), fcn8s_vgg16 or pan; a "
         "segmentation_models_pytorch folder or hub id; a .pt2 file; or module:callable",
     )
     add(
@@ -164,6 +168,20 @@ def parser() -> Parser:
     add("--backend", choices=["auto", "torch"], default="auto", help="torch runs the whole model in PyTorch")
     add("--strict", action="store_true", help="fail instead of falling back to a slower backend")
     add("--tune", action="store_true", help=TUNE)
+    add = model.add_argument_group("the shape of a built-in model").add_argument
+    add("--num-classes", type=count, metavar="N", help="default: as in --weights, else the model's own")
+    add("--encoder", metavar="NAME", help="for pan, unet and the like (default: resnet34)")
+    add(
+        "--encoder-weights",
+        metavar="NAME",
+        help="the encoder's pretraining, such as imagenet (default: none)",
+    )
+    add(
+        "--decoder-channels",
+        type=counts,
+        metavar="N",
+        help="the decoder's width; for a unet, five: N,N,N,N,N",
+    )
     add = model.add_argument_group("preprocessing, over the model's fastseg.json").add_argument
     add("--size", type=size, metavar="HxW", help="the network's size (default: the video's, or 512x512)")
     add("--mean", type=numbers, metavar="R,G,B", help="default: ImageNet's")

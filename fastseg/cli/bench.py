@@ -11,11 +11,12 @@ from fastseg.bench import chart, pictures, report, untrained
 from fastseg.bench.comparison import Record, compare
 from fastseg.bench.profile import profile
 from fastseg.bench.work import Work
-from fastseg.cli.model import DEFAULT_SIZE, compile_as_asked
+from fastseg.cli.model import DEFAULT_SIZE, choices, compile_as_asked
 from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
 from fastseg.errors import FastsegError
 from fastseg.ir import Shape
-from fastseg.models.loading import BUILT_IN, load_model
+from fastseg.models.catalogue import is_built_in
+from fastseg.models.loading import load_model
 from fastseg.probe import opening, snapshot
 
 
@@ -37,14 +38,14 @@ def main(args: Namespace) -> None:
 
 def _measure(args: Namespace) -> Record:
     torch.manual_seed(0)
-    model, card = load_model(args.model, args.weights, need_trained=False)
+    model, card = load_model(args.model, args.weights, need_trained=False, choices=choices(args))
     compile = partial(compile_as_asked, model, card, args)
     unbuilt = compile()
     preprocess = unbuilt.preprocess
     channels = 1 if opening(snapshot(model, "cpu")).grey else preprocess.channels or 3
     frames = pictures.frames(Shape(args.batch, channels, *(preprocess.size or DEFAULT_SIZE)), args.image)
     work = Work(model, preprocess, frames.to(unbuilt.device))
-    if is_untrained := args.model in BUILT_IN and args.weights is None:
+    if is_untrained := is_built_in(args.model) and args.weights is None:
         untrained.centre(untrained.enliven(model).to(work.device), work.to_input(work.frames[:1]))
         model.cpu()
     result, engine = compare(work, compile, args.peers, args.seconds, args.max_autotune, _progress)

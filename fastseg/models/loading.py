@@ -5,9 +5,7 @@ import io
 import pkgutil
 import re
 import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,19 +13,22 @@ from torch import nn
 from fastseg.building import quietly
 from fastseg.errors import ModelError, one_line
 from fastseg.models.card import FILE_NAME, ModelCard, read_card
+from fastseg.models.catalogue import BUILT_IN, Choices, Order, build, is_built_in
 from fastseg.models.weights import load_weights, read_weights
-
-BUILT_IN = ("fcn_resnet50", "fcn_resnet101")
+from fastseg.preprocess import Preprocess
 
 
 def load_model(
-    name: str, weights: Path | None = None, need_trained: bool = True
+    name: str, weights: Path | None = None, need_trained: bool = True, choices: Choices | None = None
 ) -> tuple[nn.Module, ModelCard]:
-    """Without `need_trained`, a built-in model downloads nothing and keeps random weights."""
+    """Without `need_trained`, a built-in model keeps random weights, unless it is given some."""
+    choices = choices or Choices()
+    if not (built_in := is_built_in(name)):
+        choices.allow(name)
     state = read_weights(weights) if weights else None
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # libraries print as they load
-            model, card = _torchvision(name, state, need_trained) if name in BUILT_IN else _find(name)
+            model, card = build(Order(name, choices, state, need_trained)) if built_in else _find(name)
     except ModelError:
         raise
     except Exception as error:
@@ -47,34 +48,13 @@ def _find(name: str) -> tuple[nn.Module, ModelCard]:
         with path.open("rb") as file, quietly():
             return torch.export.load(file).module(), read_card(path.parent)
     if re.fullmatch(r"[\w.]+:[\w.]+", name):
-        return _imported(name), ModelCard()
+        return (model := _imported(name)), ModelCard(Preprocess.of(model))
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
         return _segmentation_models(_download(name))
     raise ModelError(
         f"unknown model {name!r}: give {', '.join(BUILT_IN)}, a segmentation_models_pytorch folder or "
         "hub id, a .pt2 file, or module:callable (with --weights for a checkpoint)"
     )
-
-
-def _torchvision(
-    name: str, state: Mapping[str, Any] | None, need_trained: bool
-) -> tuple[nn.Module, ModelCard]:
-    from torchvision.models import get_model, get_model_weights
-
-    coco = get_model_weights(name).DEFAULT
-    if state is None:
-        model = get_model(name, weights=coco if need_trained else None, weights_backbone=None)
-        return model, ModelCard(classes=coco.meta["categories"])
-    head = next(
-        (value for key, value in state.items() if key.endswith("classifier.4.bias")), coco.meta["categories"]
-    )
-    model = get_model(
-        name,
-        weights_backbone=None,
-        num_classes=len(head),
-        aux_loss=any("aux_classifier" in key for key in state),
-    )
-    return model, ModelCard()
 
 
 def _download(repository: str) -> Path:

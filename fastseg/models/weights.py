@@ -15,14 +15,28 @@ from fastseg.errors import ModelError, one_line
 STATE_KEYS = ("state_dict", "model_state_dict", "model")
 
 
+class _Skipped:
+    """Stands for a NumPy scalar, such as a trainer's best score, so that none of NumPy runs on the file."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
+HARMLESS: list[Any] = [
+    argparse.Namespace,  # Lightning's hyperparameters
+    *((_Skipped, f"numpy.{name}") for name in ("dtype", "core.multiarray.scalar", "_core.multiarray.scalar")),
+]
+
+
 def read_weights(path: Path) -> Mapping[str, Any]:
-    """Takes safetensors, a state dict or a Lightning checkpoint, and runs no code from it."""
+    """Takes safetensors, a state dict or a trainer's checkpoint, and runs no code from it."""
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # Lightning's hyperparameters
+        with torch.serialization.safe_globals(HARMLESS):
             saved: Any = (
                 load_file(path)
                 if path.suffix.lower() == ".safetensors"
-                else torch.load(path, "cpu", weights_only=True)
+                else torch.load(path, "cpu", weights_only=True, encoding="latin1")  # for Python 2's bytes
             )
     except pickle.UnpicklingError as error:
         raise ModelError(
