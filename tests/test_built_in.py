@@ -138,8 +138,8 @@ def test_a_checkpoint_from_python_2_and_numpy_1(tmp_path):
         _use_new_zipfile_serialization=False,
     )
     scalar = b"cnumpy.core.multiarray\nscalar\ncnumpy\ndtype\nU\x02f8\x85RK\x03\x85bU\x08333333\xe3?\x86R"
-    content = path.read_bytes()
-    assert content.count(text := pickle.BINUNICODE + b"\x05\0\0\0score") == 1
+    content, text = path.read_bytes(), pickle.BINUNICODE + b"\x05\0\0\0score"
+    assert content.count(text) == 1
     path.write_bytes(content.replace(text, scalar))
     assert read_weights(path)["a"].tolist() == [1, 1]
 

@@ -62,7 +62,7 @@ HEADS = {
     "view": (lambda x: x.view(x.size(0), -1), lambda: [nn.Dropout(), nn.Linear(144, 5, bias=False)]),
     "len": (lambda x: x.reshape(len(x), -1).relu(), lambda: [nn.Linear(144, 5), nn.Softmax(-1)]),
     "counted": (counted, lambda: [nn.Linear(144, 7), norm(7), nn.PReLU(7), nn.Linear(7, 5)]),
-    "norm first": (nn.Identity(), lambda: [nn.Flatten(), norm(144), nn.Dropout(), nn.Linear(144, 5)]),
+    "norm first": (torch.clone, lambda: [nn.Flatten(), norm(144), nn.Dropout(), nn.Linear(144, 5)]),
     "mean": (lambda x: x.mean([-2, -1]), lambda: [nn.Linear(6, 5), nn.LogSoftmax(1)]),
     "two means": (lambda x: x.mean(3).mean(2), lambda: [nn.Linear(6, 5)]),
     "flat mean": (lambda x: x.flatten(2).mean(-1), lambda: [norm(6), nn.Linear(6, 5)]),
@@ -71,7 +71,7 @@ HEADS = {
         lambda x: torch.cat([F.adaptive_max_pool2d(x, 1).flatten(1), x.mean((2, 3))], dim=-1),
         lambda: [nn.Linear(12, 5)],
     ),
-    "no dense layer": (nn.Identity(), lambda: [nn.Conv2d(6, 5, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]),
+    "no dense layer": (torch.clone, lambda: [nn.Conv2d(6, 5, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]),
     "adaptive": (lambda x: F.adaptive_avg_pool2d(x, (2, 3)).flatten(1), lambda: [nn.Linear(36, 5)]),
 }
 
@@ -113,9 +113,9 @@ def test_the_size_is_found():
 @pytest.mark.parametrize(
     ("head", "dense", "message"),
     [
-        (nn.Flatten(), [nn.Linear(100, 5)], "size= that it was trained on; at 8 x 12 it fails"),
-        (nn.Identity(), [], r"give \(2, 6, 4, 6\), not 2 x classes"),
-        (nn.Flatten(), [nn.Linear(144, 7), nn.LayerNorm(7)], "the layer classifier.dense.1 fails"),
+        (counted, [nn.Linear(100, 5)], "size= that it was trained on; at 8 x 12 it fails"),
+        (torch.clone, [], r"give \(2, 6, 4, 6\), not 2 x classes"),
+        (counted, [nn.Linear(144, 7), nn.LayerNorm(7)], "the layer classifier.dense.1 fails"),
         (lambda x: x.permute(0, 2, 3, 1).flatten(1), [nn.Linear(144, 5)], "dense_0.* fails"),
         (lambda x: F.normalize(x.mean((2, 3)), dim=-1), [nn.Linear(6, 5)], "other scores"),
         (lambda x: x.sum((2, 3)), [], "no pool or flattening that can slide"),
@@ -141,8 +141,8 @@ def test_own_kernels_and_one_trace():
 LIBRARY_MODELS = {
     **{
         name: partial(torchvision.models.get_model, name)
-        for name in ["alexnet", "vgg11_bn", "resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0",
-                     "densenet121", "squeezenet1_1", "convnext_tiny"]
+        for name in ["alexnet", "vgg11_bn", "resnet18", "mobilenet_v2", "mobilenet_v3_small",
+                     "efficientnet_b0", "densenet121", "squeezenet1_1", "convnext_tiny"]
     },
     "googlenet": partial(torchvision.models.googlenet, transform_input=True, init_weights=False),
     **{

@@ -67,6 +67,10 @@ def _input_shape(model: nn.Module, size: Pair | None) -> tuple[int, int, int]:
             try:
                 scores = main_output(hollow(torch.empty(2, channels, height, width, device="meta")))
             except Exception as error:
+                if "meta" in str(error):
+                    raise ModelError(
+                        f"it needs the values of a tensor, as a branch on them does ({one_line(error)})"
+                    ) from error
                 causes.append(f"at {height} x {width} it fails ({one_line(error)})")
                 continue
             if len(scores) == 2 and scores.numel() == 2 * scores.shape[1:2].numel():

@@ -10,6 +10,10 @@ from fastseg.errors import InputError
 from fastseg.models.layers import bilinear_deconv, crop, dense_as_conv
 from fastseg.preprocess import Preprocess
 
+IMAGENET = Preprocess()
+# What GoogLeNet's layers see after `transform_input`, which torchvision's weights need.
+TRANSFORMED = Preprocess(mean=0.5, std=0.5)
+
 
 class _FCN32s(nn.Module):
     def __init__(self, features: nn.Module, channels: int, classes: int, first_centre: int) -> None:
@@ -50,8 +54,7 @@ class FCN32sGoogLeNet(_FCN32s):
         layers["conv1"].conv.padding = (19, 19)  # 16 more than its own, for the pools at any size
         features = nn.Sequential(layers | {"dropout": source.dropout})
         super().__init__(features.train(), 1024, classes, first_centre=6)
-        # With `transform_input`, as for torchvision's weights, the layers see pixels from -1 to 1.
-        self.preprocess = Preprocess(mean=0.5, std=0.5) if source.transform_input else Preprocess()
+        self.preprocess = TRANSFORMED if source.transform_input else IMAGENET
 
 
 def _copy_of(classifier: nn.Module | None, kind: type, **options: bool) -> Any:

@@ -1,6 +1,6 @@
 """A model as a torch.fx graph of its own layers, which unlike an exported program can still be trained."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ def outline(model: nn.Module, shape: tuple[int, ...]) -> fx.Graph:
     """Branches and loops on sizes go as they do for an input of `shape`."""
     answers: list[Any] = []
     while True:
-        tracer = _Tracer(iter(answers))
+        tracer = _Tracer(answers)
         try:
             return tracer.trace(model)
         except _Question as question:
@@ -50,9 +50,9 @@ class _Proxy(fx.Proxy):
 
 
 class _Tracer(fx.Tracer):
-    def __init__(self, answers: Iterator[Any]) -> None:
+    def __init__(self, answers: Iterable[Any] = ()) -> None:
         super().__init__()
-        self._answers = answers
+        self._answers = iter(answers)
 
     def value(self, proxy: fx.Proxy) -> Any:
         node = proxy.node  # an attribute joins the graph only now
@@ -61,9 +61,7 @@ class _Tracer(fx.Tracer):
         raise _Question(node)
 
     def to_bool(self, proxy: fx.Proxy) -> bool:
-        if isinstance(condition := self.value(proxy), torch.Tensor):
-            raise ModelError("it branches on the values of a tensor")
-        return bool(condition)
+        return bool(self.value(proxy))
 
     def iter(self, proxy: fx.Proxy) -> Iterator[Any]:
         return (proxy[i] for i in range(len(self.value(proxy))))  # type: ignore[index]

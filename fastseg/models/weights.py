@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ HARMLESS: list[Any] = [
 def read_weights(path: Path) -> Mapping[str, Any]:
     """Takes safetensors, a state dict or a trainer's checkpoint, and runs no code from it."""
     try:
-        with torch.serialization.safe_globals(HARMLESS):
+        with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings(action="ignore"):
             saved: Any = (
                 load_file(path)
                 if path.suffix.lower() == ".safetensors"
