@@ -123,10 +123,10 @@ def test_run_takes_the_classes_and_the_preprocessing_of_a_checkpoint(narrow, tmp
     state, image = random_checkpoint("fcn16s_vgg16", 4), picture(37, 50)
     torch.save(state, "from_caffe.pth")
     Image.fromarray(image).save("in.png")
-    command = "run in.png --model fcn16s_vgg16 --weights from_caffe.pth --masks mask.png --stats - --strict"
+    command = "run in.png --model fcn16s_vgg16 --weights from_caffe.pth --masks mask.png --stats s --strict"
     assert main([*command.split(), "--precision", "fp32"]) == 0
     assert_best_class(np.array(Image.open("mask.png")), published_scores("fcn16s_vgg16", state, image))
-    assert "background" not in json.loads(capsys.readouterr().out)["areas"], "these are not VOC's classes"
+    assert "background" not in (tmp_path / "s").read_text(), "these are not VOC's classes"
     assert main(command.replace("16s", "8s").split()) == 1
     assert "do not fit the model" in capsys.readouterr().err
 
