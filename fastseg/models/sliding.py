@@ -136,8 +136,8 @@ class Sliding:
         return node.op not in ("get_attr", "output") and isinstance(self._values[node], Tensor)
 
     def _size(self, node: fx.Node) -> Pair:
-        height, width, *_ = (*self._values[node].shape[2:], 1, 1)
-        return height, width
+        sides = [*self._values[node].shape[2:], 1, 1]
+        return sides[0], sides[1]
 
     def _layer(self, node: fx.Node) -> Any:
         return self._model.get_submodule(str(node.target)) if node.op == "call_module" else None

@@ -37,7 +37,7 @@ class _Unpooling(nn.Module):
             pools.append((indices, y.shape[2:]))
         x = self.middle(x)
         for block, (indices, size) in zip(self.decoder, reversed(pools), strict=True):
-            x = block(F.max_unpool2d(x, indices, 2, output_size=size))
+            x = block(F.max_unpool2d(x, indices, (2, 2), output_size=size))
         return self.head(x)
 
 
@@ -78,4 +78,6 @@ class _Dense(nn.Module):
         self.deconv6 = _block(nn.ConvTranspose2d, [(dense, channels)], 7)
 
     def forward(self, x: Tensor) -> Tensor:
-        return crop(self.deconv6(self.fc7(self.fc6(pad_to(x, (7, 7))))), 0, x)
+        y = self.deconv6(self.fc7(self.fc6(pad_to(x, (7, 7)))))
+        # Unpooling asks whether a view is contiguous, which would tie a trace to sizes that need no crop.
+        return crop(y, 0, x).clone()
