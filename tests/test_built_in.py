@@ -118,19 +118,6 @@ def test_a_published_fcn_checkpoint(name, narrow, tmp_path):
     assert {key: value.shape for key, value in full.items()} == published_shapes(name, 21, 64, 4096)
 
 
-def test_run_takes_the_classes_and_the_preprocessing_of_a_checkpoint(narrow, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    state, image = random_checkpoint("fcn16s_vgg16", 4), picture(37, 50)
-    torch.save(state, "from_caffe.pth")
-    Image.fromarray(image).save("in.png")
-    command = "run in.png --model fcn16s_vgg16 --weights from_caffe.pth --masks mask.png --stats s --strict"
-    assert main([*command.split(), "--precision", "fp32"]) == 0
-    assert_best_class(np.array(Image.open("mask.png")), published_scores("fcn16s_vgg16", state, image))
-    assert "background" not in (tmp_path / "s").read_text(), "these are not VOC's classes"
-    assert main(command.replace("16s", "8s").split()) == 1
-    assert "do not fit the model" in capsys.readouterr().err
-
-
 def test_a_checkpoint_from_python_2_and_numpy_1(tmp_path):
     torch.save(
         {"best": "score", "model": {"a": torch.ones(2)}},
@@ -257,6 +244,19 @@ def test_run_refuses(arguments, message, monkeypatch, capsys):
     monkeypatch.setattr(nn.Module, "__init__", lambda _: pytest.fail("a model was built"))
     assert main(["run", str(STREET / "street.mp4"), *arguments.split()]) == 1
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_run_takes_the_classes_and_the_preprocessing_of_a_checkpoint(narrow, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    state, image = random_checkpoint("fcn16s_vgg16", 4), picture(37, 50)
+    torch.save(state, "from_caffe.pth")
+    Image.fromarray(image).save("in.png")
+    command = "run in.png --model fcn16s_vgg16 --weights from_caffe.pth --masks mask.png --stats s --strict"
+    assert main([*command.split(), "--precision", "fp32"]) == 0
+    assert_best_class(np.array(Image.open("mask.png")), published_scores("fcn16s_vgg16", state, image))
+    assert "background" not in (tmp_path / "s").read_text(), "these are not VOC's classes"
+    assert main(command.replace("16s", "8s").split()) == 1
+    assert "do not fit the model" in capsys.readouterr().err
 
 
 def test_pan_by_name(tmp_path):
