@@ -154,3 +154,11 @@ def test_nan_spreads_as_in_eager(case, target):
     model, x = make(), torch.randn(shape)
     x[0, 0, 4, 4] = torch.nan
     assert torch.equal(compiled(model, target, "auto")(x).isnan(), eager(model, x).isnan())
+
+
+@pytest.mark.parametrize("kernels", ["cpu", pytest.param("gpu", marks=pytest.mark.exhaustive)])
+def test_a_deconvolution_by_32_with_negative_padding(kernels, request):
+    model, x = chain(nn.ConvTranspose2d(2, 2, 64, 32), nn.ConstantPad2d(-32, 0)), torch.randn(1, 2, 2, 3)
+    fast = compiled(model, request.getfixturevalue("gpu") if kernels == "gpu" else CPU)
+    assert error(fast(x), eager(model, x)) < 1e-5
+    assert "1 launches" in fast.explain(x)

@@ -93,6 +93,73 @@ CASES = {
         ["mean, conv 1x1, sigmoid", "conv 3x3, mul gate"],
     ),
     "gate with padding": (lambda m, x: m.a(F.adaptive_avg_pool2d(x, 1)), ["mean", "conv 3x3"]),
+    "reshapes that cancel": (lambda m, x: m.a(x.flatten(2).tanh().view_as(x)), ["copy, tanh", "conv 3x3"]),
+    "pool, then an activation that falls": (
+        lambda m, x: F.silu(F.max_pool2d(m.a(x), 2)),
+        ["conv 3x3, maxpool 2x2", "copy, silu"],
+    ),
+    "swish": (lambda m, x: (y := m.a(x)) * y.sigmoid(), ["conv 3x3, silu"]),
+    "sigmoid of another value": (lambda m, x: x * m.a(x).sigmoid(), ["conv 3x3, sigmoid, mul skip"]),
+    "two gates on one value": (
+        lambda m, x: x * x.mean((2, 3), keepdim=True) + x * m.a(x),
+        ["mean", "conv 3x3, add pooled, mul skip"],
+    ),
+    "average of the whole image": (lambda m, x: F.avg_pool2d(x, x.shape[2:]), ["mean"]),
+    "average of most of the image": (lambda m, x: F.avg_pool2d(x, 9), ["avgpool 9x9 stride 9"]),
+    "grid of positions": (
+        lambda m, x: m.a(x) + torch.linspace(0, 1, x.shape[3]).view(1, 1, 1, -1).sin(),
+        ["conv 3x3, add constant"],
+    ),
+    "sum of a stack": (lambda m, x: torch.stack([m.a(x), x, x]).sum(0), ["conv 3x3, add skip, add skip"]),
+    "deconvolution of stride 1": (
+        lambda m, x: F.conv_transpose2d(x, m.a.weight, groups=2),
+        ["conv 3x3 groups 2"],
+    ),
+    "channels last": (
+        lambda m, x: F.linear(F.layer_norm(x.permute(0, 2, 3, 1), (4,)), m.point.weight.flatten(1)).permute(
+            0, 3, 1, 2
+        ),
+        ["layer_norm", "conv 1x1"],
+    ),
+    "nested concatenation": (
+        lambda m, x: torch.cat([x, torch.cat([m.a(x), x[:, :0], x], 1)], 1),
+        ["conv 3x3", "concat"],
+    ),
+    "1x1 after upsampling": (
+        lambda m, x: m.point(up(m.strided(x), x)),
+        ["conv 3x3 stride 2", "conv 1x1", "bilinear resize"],
+    ),
+    "1x1 after shrinking": (
+        lambda m, x: m.point(F.interpolate(x, (5, 5))),
+        ["nearest resize", "conv 1x1"],
+    ),
+    "1x1 after upsampling and concatenation": (
+        lambda m, x: m.wide(torch.cat([up(y := m.strided(x), x), x, up(y.relu(), x)], 1)).relu(),
+        [
+            "conv 3x3 stride 2",
+            "copy, relu",
+            "concat",
+            "conv 1x1",
+            "conv 1x1, add skip (bilinear resize), relu",
+        ],
+    ),
+    "1x1 of a shared concatenation": (
+        lambda m, x: shared(torch.cat([up(m.strided(x), x), x, x], 1), m.wide),
+        ["conv 3x3 stride 2", "bilinear resize", "concat", "conv 1x1"],
+    ),
+    "padded 1x1 after upsampling": (
+        lambda m, x: m.point(F.pad(F.interpolate(x, scale_factor=2), (1, 0))),
+        ["nearest resize", "conv 1x1"],
+    ),
+    "3x3 after doubling": (lambda m, x: m.a(F.interpolate(x, scale_factor=2)), ["deconv 4x4 stride 2"]),
+    "3x3 after a bilinear doubling": (
+        lambda m, x: m.a(F.interpolate(x, scale_factor=2, mode="bilinear")),
+        ["bilinear resize", "conv 3x3"],
+    ),
+    "3x3 after nearly doubling": (
+        lambda m, x: m.a(F.interpolate(x, (18, 19))),
+        ["nearest resize", "conv 3x3"],
+    ),
     "flatten": (lambda m, x: m.dense(x.view(x.size(0), -1)), ["conv 9x10"]),
 }
 
@@ -105,6 +172,7 @@ def test_rule(case):
         a=nn.Conv2d(4, 4, 3, padding=1),
         b=nn.Conv2d(4, 4, 3, padding=1),
         point=nn.Conv2d(4, 4, 1),
+        wide=nn.Conv2d(12, 4, 1),
         strided=nn.Conv2d(4, 4, 3, 2, 1),
         deconv=nn.ConvTranspose2d(4, 4, 4, 2),
         dense=nn.Linear(360, 3),

@@ -7,12 +7,12 @@ from fastseg.probe import main_output
 
 
 @torch.no_grad()
-def enliven(model: nn.Module, side: int = 128) -> nn.Module:
+def enliven(model: nn.Module, side: int = 128, channels: int = 3) -> nn.Module:
     """Keeps activations near unit size. torch's own initialisation lets them fade, which hides errors."""
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight)
-    _set_statistics(model, torch.randn(4, 3, side, side))
+    _set_statistics(model, torch.randn(4, channels, side, side))
     return model.eval()
 
 

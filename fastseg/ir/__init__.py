@@ -1,7 +1,7 @@
 """A small typed graph of image operations."""
 
 from fastseg.ir import ops
-from fastseg.ir.graph import Graph, Node, Pool, Readers, Step, reshaped
+from fastseg.ir.graph import Graph, Node, Pool, Readers, Rule, Step, reshaped
 from fastseg.ir.printer import describe, format_graph
 from fastseg.ir.sizes import Binding, Formula, Pair, Shape, Size
 from fastseg.ir.verify import ANCHORS, verify
@@ -16,6 +16,7 @@ __all__ = [
     "Pair",
     "Pool",
     "Readers",
+    "Rule",
     "Shape",
     "Size",
     "Step",

@@ -190,7 +190,7 @@ class Concat:
 class Channels:
     """A copy of the input's channels from `start` on. Unlike other ops, it reads and writes at any offset."""
 
-    start: int = 0
+    start: Size = 0
 
 
 @dataclass(frozen=True)

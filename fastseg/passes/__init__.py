@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from fastseg.ir import Graph, Node, verify
+from fastseg.ir import Graph, Node, Rule, verify
 from fastseg.passes import border, fold, fuse, pyramid, stem, upsample
 from fastseg.weights import Weights
 
@@ -16,7 +16,7 @@ def fold_weights(graph: Graph) -> Graph:
 def optimise(graph: Graph, weights: Weights | None = None) -> Graph:
     """Runs for each input shape, on a static graph."""
     verify(graph)
-    for rules in [
+    stages: list[tuple[Rule, ...]] = [
         (fold.fold_sizes, fold.fold_mean, fold.fold_products, upsample.join_concatenations),
         # Geometry first: a crop moves into a convolution only while that has no epilogue.
         (fold.drop_identity, fold.fold_padding, fold.fold_crop, fold.fold_flatten),
@@ -24,7 +24,8 @@ def optimise(graph: Graph, weights: Weights | None = None) -> Graph:
         # The mask takes the last upsampling before an epilogue can claim it.
         (fuse.fuse_mask, fuse.fuse_gate),
         (fuse.fuse_epilogue, fuse.fuse_pool),
-    ]:
+    ]
+    for rules in stages:
         graph = graph.rewrite(*rules)
         verify(graph)
     graph = border.hoist_borders(graph)

@@ -69,7 +69,7 @@ def _with_copies(
     graph: Graph, slices: dict[Node, Slice], copies: dict[Node, dict[int, slice]]
 ) -> tuple[Graph, dict[Node, Slice]]:
     new: dict[Node, Node] = {}
-    placed = {}
+    placed: dict[Node, Slice] = {}
     for node in graph.nodes:
         new[node] = node.reading(new)
         if node in copies:

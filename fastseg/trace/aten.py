@@ -84,8 +84,7 @@ ON_ANY_SHAPE: Rules = {
 }
 
 # ConvNeXt and its kin permute to N x H x W x C for these. They run on the image, and the permutes cancel.
-ON_CHANNELS_LAST: Rules = {
-    **_ACTIVATIONS,
+ON_CHANNELS_LAST: Rules = _ACTIVATIONS | {
     "linear.default": layers.dense,
     "layer_norm.default": layers.channel_norm,
     "mul.Tensor": lambda call, x, scale: (
@@ -137,7 +136,8 @@ def _are_images(call: Call, arguments: list[Any]) -> bool:
     return (
         has_input
         and not isinstance(arguments[0], Deferred)
-        and all(x.rank in (2, 4) for x in (call, *values))
+        and all(x.rank in (2, 4) for x in values)
+        and call.rank in (2, 4)
     )
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._export.non_strict_utils import _tensor_min_max
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config
 from torch.utils._pytree import TreeSpec, tree_unflatten
@@ -88,9 +89,20 @@ def _export(model: nn.Module, example: TensorRequest, sizes: str) -> ExportedPro
         _config.patch(backed_size_oblivious=sizes == "any size"),  # type: ignore[attr-defined]
         # The same division, without the guard on its remainder that ties a pool to odd or even sizes in 2.11.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True),
+        mock.patch("torch._export.non_strict_utils._tensor_min_max", _min_max),
     ):
         wrapped, dynamic = _OnImages(model, example.signature), None if sizes == "fixed" else (sides,)
         return torch.export.export(wrapped, (images,), dynamic_shapes=dynamic, strict=False)
+
+
+def _min_max(*args: Any, real_callable: Any, **kwargs: Any) -> Any:
+    """Python's `min` and `max` during an export. Here max(size, 0) is a guard, and not a term of the size.
+
+    TensorFlow's SAME padding has one in each strided layer. As a term it would triple all later sizes.
+    """
+    if [type(x) for x in args] == [torch.SymInt, int] and args[1] == 0:
+        return real_callable(*args)
+    return _tensor_min_max(*args, real_callable=real_callable, **kwargs)
 
 
 def _trace(model: nn.Module, example: TensorRequest, sizes: str) -> Trace:

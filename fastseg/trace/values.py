@@ -76,7 +76,8 @@ class Call:
 
     def affine(self, x: Node, scale: Tensor | None, shift: Tensor | None) -> Node:
         """x * scale + shift, for each channel."""
-        for op, values in [(ops.Mul(), scale), (ops.Add(), shift)]:
+        steps: list[tuple[ops.Op, Tensor | None]] = [(ops.Mul(), scale), (ops.Add(), shift)]
+        for op, values in steps:
             if values is not None:
                 shape = Shape(1, values.numel(), 1, 1)
                 operand = Node(ops.Constant(values.float().reshape(shape)), (), shape, self.name)

@@ -50,12 +50,10 @@ def split_part(call: Call, split: Deferred, index: int) -> Node | None:
 
 
 def cat(call: Call, parts: Any, dim: int) -> Node | None:
-    images = all(
-        isinstance(x, Value | Tensor) and len(x.shape) == call.rank and x.shape[1] != 0 for x in parts
-    )
-    if not images or dim % call.rank != 1:
+    filled = [x for x in parts if 0 not in x.shape]  # an encoder's missing level has no channels
+    if dim % call.rank != 1 or not filled or not all(isinstance(x, Value | Tensor) for x in filled):
         return None
-    nodes = (x.as_image().node if isinstance(x, Value) else call.constant(x) for x in parts)
+    nodes = (x.as_image().node if isinstance(x, Value) else call.constant(x) for x in filled)
     return call.node(ops.Concat(), *nodes)
 
 
