@@ -7,7 +7,7 @@ from fastseg.probe import main_output
 
 
 @torch.no_grad()
-def enliven(model: nn.Module, side: int = 128) -> nn.Module:
+def enliven(model: nn.Module, side: int = 128, channels: int = 3) -> nn.Module:
     """Keeps activations near unit size. torch's own initialisation lets them fade, which hides errors.
 
     Frozen layers, such as a pretrained encoder's, stay as they are.
@@ -15,7 +15,7 @@ def enliven(model: nn.Module, side: int = 128) -> nn.Module:
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d) and not _is_frozen(layer):
             nn.init.kaiming_normal_(layer.weight)
-    _set_statistics(model, torch.randn(4, 3, side, side))
+    _set_statistics(model, torch.randn(4, channels, side, side))
     return model.eval()
 
 
