@@ -37,7 +37,8 @@ def dense_as_conv(weight: Tensor, bias: Tensor | None, window: Pair = (1, 1)) ->
 
 
 def crop(x: Tensor, offset: int, like: Tensor) -> Tensor:
-    return x[:, :, offset : offset + like.shape[2], offset : offset + like.shape[3]]
+    """Not a slice, whose size torch 2.11 cannot follow, so that it would trace each input size anew."""
+    return x.narrow(2, offset, like.shape[2]).narrow(3, offset, like.shape[3])
 
 
 def pad_to(x: Tensor, size: Pair) -> Tensor:
