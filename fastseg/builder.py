@@ -14,7 +14,7 @@ from fastseg.runner import Options, Runner
 class Builder:
     def __init__(self, network: Network, preprocess: Preprocess, options: Options) -> None:
         self._network = network
-        self._framing = Framing(network.probe, preprocess, network.opening.size)
+        self._framing = Framing(network.probe, preprocess, network.opening)
         self._options = options
         self._reported: set[str] = set()
 
@@ -30,6 +30,9 @@ class Builder:
     def explain(self, request: Shape | FrameRequest) -> str:
         planned = self._plan(request)
         return f"fallback to {planned}" if isinstance(planned, Fallback) else explain(planned.plan)
+
+    def resizes(self, request: FrameRequest) -> bool:
+        return self._framing.resizes(request)
 
     def _report(self, found: list[Fallback]) -> None:
         new = [fallback for fallback in found if fallback.cause not in self._reported]

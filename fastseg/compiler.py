@@ -14,23 +14,26 @@ from fastseg.cache import Cache
 from fastseg.engine import Engine
 from fastseg.errors import InputError
 from fastseg.framing import FrameRequest
-from fastseg.images import Frames, as_frames
+from fastseg.images import Frames, Intake, as_frames
 from fastseg.ir import Shape
 from fastseg.network import Network
 from fastseg.painting import DEFAULT_PALETTE, Colour
 from fastseg.preprocess import ORDERS, Preprocess
 from fastseg.runner import Options, Runner
 from fastseg.target import Target, default_device
+from fastseg.tiling import OVERLAP, Tiler, Tiling, tiling_of
 from fastseg.video.feed import Reading
 from fastseg.video.iterables import sources_of
 from fastseg.video.pipeline import Pipeline
 from fastseg.video.segmenter import Segmenter
 from fastseg.video.stream import Stream
+from fastseg.video.tiled import TiledSegmenter
 
 PRECISIONS = ("auto", "fp32", "fp16")
 BACKENDS = ("auto", "torch")
 OUTPUTS = ("mask", "scores")
 MAX_ENGINES = 8
+MAX_TILERS = 4
 
 
 def compile(
@@ -92,6 +95,7 @@ class CompiledModel:
         self.palette: Sequence[Colour] = DEFAULT_PALETTE
         self._builder = Builder(self._network, self.preprocess, options)
         self._runners: Cache[Shape | FrameRequest, Runner | None] = Cache(MAX_ENGINES)
+        self._tilers: Cache[tuple[FrameRequest, Tiling], Tiler] = Cache(MAX_TILERS)
 
     @property
     def device(self) -> torch.device:
@@ -116,6 +120,8 @@ class CompiledModel:
         order: Literal["rgb", "bgr"] = "rgb",
         output: Literal["mask", "scores"] = "mask",
         threshold: float | None = None,
+        tile: int | tuple[int, int] | None = None,
+        overlap: int = OVERLAP,
     ) -> Any:
         """The class id of each pixel, at the image's own size.
 
@@ -125,8 +131,14 @@ class CompiledModel:
             order: "bgr" for frames from OpenCV.
             output: "scores" gives the model's main output, in FP32, instead.
             threshold: Gives a mask of 0 and 1 for each class, set where its probability is above this.
+            tile: Runs the image as tiles of at most this side, or (height, width), and blends their scores.
+            overlap: The least number of pixels that neighbouring tiles share.
         """
-        frames, request = self._frames(image, order, output, threshold)
+        tiling = tiling_of(tile, overlap)
+        frames, request = self._frames(image, order, output, threshold, tiling)
+        if tiling:
+            result = self._tiler(request, tiling)(frames.pixels)[slice(None) if frames.batched else 0]
+            return result.numpy() if frames.to_numpy else result
         runner, pixels = self._frame_runner(request), frames.pixels
         dtype = torch.float32 if output == "scores" else None
 
@@ -147,6 +159,8 @@ class CompiledModel:
         reconnect: bool = True,
         order: Literal["rgb", "bgr"] = "rgb",
         threshold: float | None = None,
+        tile: int | tuple[int, int] | None = None,
+        overlap: int = OVERLAP,
         on_device: bool = False,
     ) -> Stream:
         """A `Result` for each frame, as soon as it is ready.
@@ -159,12 +173,17 @@ class CompiledModel:
             max_fps: Drops the frames of a source that come faster than this.
             reconnect: Whether a camera that is lost is tried again, for ever.
             order: "bgr" for an iterable of frames from OpenCV.
-            threshold: As for `segment`.
+            threshold, tile, overlap: As for `segment`.
             on_device: Gives each mask as a tensor on the model's device.
         """
         _check_options(order, "mask", threshold)
-        reading = Reading(drop, max_fps, order, self._network.opening.grey)
-        segmenter = Segmenter(self._frame_runner, self.device, threshold, on_device)
+        tiling = tiling_of(tile, overlap)
+        reading = Reading(drop, max_fps, order, self._intake(tiling))
+        segmenter = (
+            TiledSegmenter(lambda kind: self._tiler(kind, tiling), self.device, threshold, on_device)
+            if tiling
+            else Segmenter(self._frame_runner, self.device, threshold, on_device)
+        )
         sources = sources_of(source, timeout=timeout, reconnect=reconnect, gpu=self.device.index)
         return Stream(Pipeline(sources, reading, segmenter, self.palette))
 
@@ -187,11 +206,20 @@ class CompiledModel:
         assert runner
         return runner
 
+    def _tiler(self, request: FrameRequest, tiling: Tiling) -> Tiler:
+        runner, resizes = self._frame_runner, self._builder.resizes
+        return self._tilers.get((request, tiling), lambda key: Tiler(*key, runner, resizes))
+
+    def _intake(self, tiling: Tiling | None) -> Intake:
+        opening = self._network.opening
+        channels = 1 if opening.grey else opening.channels or self.preprocess.channels or 3
+        return Intake(channels, deep=not self.preprocess.is_for_bytes, large=tiling is not None)
+
     def _frames(
-        self, image: Any, order: str, output: str, threshold: float | None
+        self, image: Any, order: str, output: str, threshold: float | None, tiling: Tiling | None = None
     ) -> tuple[Frames, FrameRequest]:
         _check_options(order, output, threshold)
-        frames = as_frames(image, self._network.opening.grey)
+        frames = as_frames(image, self._intake(tiling))
         order = "rgb" if frames.decoded else order
         return frames, FrameRequest(frames.pixels.shape, frames.pixels.dtype, order, output, threshold)
 

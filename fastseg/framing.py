@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from fastseg.errors import InputError
-from fastseg.ir import Graph, Node, Pair, Shape, Yuv, ops
+from fastseg.ir import Graph, Node, Shape, Yuv, ops
 from fastseg.network import Static
 from fastseg.passes.fuse import logit
 from fastseg.preprocess import Preprocess
-from fastseg.probe import Probe
+from fastseg.probe import Opening, Probe
+
+MAX_UNTILED_PIXELS = 178_956_970  # past which Pillow opens no file, by default
+USE_TILES = "segment it in tiles, with tile= or --tile"
 
 
 class FrameRequest(NamedTuple):
@@ -24,6 +27,7 @@ class FrameRequest(NamedTuple):
     output: str
     threshold: float | None
     yuv: Yuv | None = None
+    blended: bool = False  # whether it is a tile, whose scores are needed beside its mask, or at its own size
 
     @property
     def stored(self) -> Shape:
@@ -41,10 +45,10 @@ class FrameRequest(NamedTuple):
 
 
 class Framing:
-    def __init__(self, probe: Probe, preprocess: Preprocess, declared_size: Pair | None) -> None:
+    def __init__(self, probe: Probe, preprocess: Preprocess, opening: Opening) -> None:
         self._probe = probe
         self._preprocess = preprocess
-        self._first_size = declared_size
+        self._first_size, self._channels = opening.size, opening.channels
 
     def note_accepted(self, shape: Shape) -> None:
         """A dense layer fixes only the product of the sides, so a fixed-size model keeps its first size."""
@@ -53,6 +57,7 @@ class Framing:
     def fit(self, request: FrameRequest) -> tuple[ops.Normalise, Shape]:
         """How the frame becomes the network's input, and the shape of that."""
         frame = request.frame
+        check_untiled(*frame.hw)
         normalise = self._preprocess.op(
             self._preprocess.size or frame.hw, frame.c, request.dtype, request.order
         )
@@ -60,6 +65,10 @@ class Framing:
         if self._preprocess.size is None and self._first_size and self._is_fixed(frame.at(self._first_size)):
             return replace(normalise, size=self._first_size), frame.at(self._first_size)
         padded = self._probe.padded(wanted)
+        if padded is None and self._channels not in (None, frame.c):
+            raise InputError(
+                f"the image has {frame.c} channel{'s' * (frame.c > 1)}, but the model takes {self._channels}"
+            )
         if padded is None:
             raise InputError(
                 f"the model accepts no input near {wanted} ({self._probe.rejection(wanted)}); "
@@ -68,6 +77,10 @@ class Framing:
         if padded != wanted and self._is_fixed(padded):
             normalise = replace(normalise, size=padded.hw)
         return normalise, padded
+
+    def resizes(self, request: FrameRequest) -> bool:
+        """Whether the network has a size of its own, whatever the frame's."""
+        return self._preprocess.size is not None or self._is_fixed(self.fit(request)[1])
 
     def wrap(self, network: Static, normalise: ops.Normalise, request: FrameRequest) -> Static:
         """Keeps the main output alone, so that auxiliary heads are not computed."""
@@ -82,6 +95,9 @@ class Framing:
         size = tuple(math.ceil(scores.shape.hw[i] * normalise.size[i] / source.shape.hw[i]) for i in (0, 1))
         if request.output == "scores":
             last = Node(ops.Crop(), (scores,), scores.shape.at((size[0], size[1])), "scores")
+            if request.blended and last.shape.hw != request.frame.hw:
+                resize = ops.Resize("bilinear", request.frame.hw)
+                last = Node(resize, (last,), last.shape.at(resize.size), "scores")
         else:
             threshold = _threshold(
                 request.threshold, scores.shape.c, self._probe.outcome(source.shape).ending
@@ -89,10 +105,23 @@ class Framing:
             channels = 1 if threshold is None else scores.shape.c
             shape = Shape(scores.shape.n, channels, *(request.frame.hw if rank == 4 else (1, 1)))
             last = Node(ops.Mask(scores.shape.c, (size[0], size[1]), threshold), (scores,), shape, "mask")
-        return Static(Graph((last,)), [rank], lambda outputs: outputs[0], network.weights)
+        outputs = [last]
+        if request.blended and request.output == "mask":  # the coarsest scores that the mask is made from
+            outputs.append(scores.inputs[0] if isinstance(scores.op, ops.Resize) else scores)
+        return Static(
+            Graph(tuple(outputs)), [rank] * len(outputs), lambda outputs: outputs[0], network.weights
+        )
 
     def _is_fixed(self, shape: Shape) -> bool:
         return self._probe.accepts(shape) and self._probe.is_fixed(shape)
+
+
+def check_untiled(height: int, width: int) -> None:
+    if height * width > MAX_UNTILED_PIXELS:
+        raise InputError(
+            f"the image is too large: {height:,} x {width:,} is more than {MAX_UNTILED_PIXELS:,} pixels; "
+            + USE_TILES
+        )
 
 
 def _threshold(probability: float | None, classes: int, ending: str | None) -> float | None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fastseg import extension
+from fastseg.arrays import as_tensor
 from fastseg.errors import InputError
-from fastseg.images import as_frames, as_tensor
+from fastseg.images import Intake, as_frames
 from fastseg.target import Target
 
 Colour: TypeAlias = tuple[int, int, int]
@@ -33,7 +34,7 @@ def overlay(frame: Any, mask: Any, palette: Sequence[Colour] = DEFAULT_PALETTE, 
     Ids past the palette's end start it again. Of C x H x W masks, one for each label, a pixel shows the
     first that is set, and no colour if none is.
     """
-    frames = as_frames(frame)
+    frames = as_frames(frame, Intake(large=True))
     pixels = frames.pixels.contiguous()
     if pixels.is_cuda and Target.of(pixels.device).cuda_problem:
         return overlay(as_tensor(frame).cpu(), mask, palette, opacity).to(pixels.device)

@@ -54,6 +54,14 @@ class Preprocess:
         count = max(len(_numbers("mean", self.mean)), len(_numbers("std", self.std)))
         return count if count > 1 else None
 
+    @property
+    def is_for_bytes(self) -> bool:
+        """Whether its numbers were plainly chosen for pixels from 0 to 255."""
+        largest = max(*_numbers("mean", self.mean), *_numbers("std", self.std))
+        return self.scale is not BYTE_SCALE and (
+            self.scale == BYTE_SCALE or (self.scale == 1 and largest <= 255)
+        )
+
     def for_model_that_normalises(self, full_scale: float) -> "Preprocess":
         """The defaults give way to a model that normalises pixels from 0 to `full_scale` itself."""
         if self.mean is not IMAGENET_MEAN or self.std is not IMAGENET_STD:

@@ -12,7 +12,7 @@ from support import SHARED, needs_shared, picture, tiny_fcn
 
 import fastseg
 from fastseg import InputError
-from fastseg.images import as_frames
+from fastseg.images import Intake, as_frames
 
 RGB = picture(12, 14)
 GREY = RGB[..., 0]
@@ -46,7 +46,7 @@ def save(tmp_path):
 
 def assert_shows(source, expected, tolerance=0, grey=False):
     """`expected` goes from 0 to 255, and may have one channel for three equal ones."""
-    pixels = as_frames(source, grey).pixels[0].numpy()
+    pixels = as_frames(source, Intake(1 if grey else 3)).pixels[0].numpy()
     assert pixels.shape == (*expected.shape[:2], 1 if grey else 3)
     assert abs(pixels / (np.iinfo(pixels.dtype).max / 255) - np.atleast_3d(expected)).max() <= tolerance
 
@@ -149,9 +149,9 @@ def test_colour_for_a_grey_model(save):
 def test_16_bit_colour(tmp_path):
     path, deep = tmp_path / "deep.png", (RGB.astype(int) * 256 + 99).astype(">u2")
     path.write_bytes(png(14, 12, 16, 2, deep))
-    assert_shows(path, RGB)
+    assert_shows(path, deep / 257)
     path.write_bytes(png(14, 12, 16, 2, deep, b"tRNS" + deep[0, 0].tobytes()))
-    assert_shows(path, np.where((deep[0, 0] == deep).all(2, keepdims=True), 255, RGB))
+    assert_shows(path, np.where((deep[0, 0] == deep).all(2, keepdims=True), 255, deep / 257))
 
 
 def test_16_bit_tiff_in_either_byte_order_or_with_zero_for_white(save):

@@ -13,10 +13,11 @@ from videos import read_video, write_video
 
 import fastseg
 from fastseg import Preprocess, reference
+from fastseg.images import Intake
 from fastseg.video.frame import Converter
 from fastseg.video.picture import HDR, Display
 
-convert = Converter("rgb", grey=False)
+convert = Converter("rgb", Intake())
 
 
 def seen_by_the_model(target, frame, preprocess=None):

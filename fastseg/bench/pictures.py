@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from fastseg.images import as_frames
+from fastseg.images import Intake, as_frames
 from fastseg.ir import Shape
 from fastseg.plan import check_size
 
@@ -22,7 +22,7 @@ def frames(shape: Shape, image: Path | Image.Image | None = None) -> Tensor:
 
 
 def _resized(image: Path | Image.Image, shape: Shape) -> Tensor:
-    pixels = as_frames(image, grey=shape.c == 1).pixels.permute(0, 3, 1, 2)
+    pixels = as_frames(image, Intake(shape.c, deep=False)).pixels.permute(0, 3, 1, 2)
     return F.interpolate(
         pixels.float() / torch.iinfo(pixels.dtype).max, shape.hw, mode="bilinear", antialias=True
     )

@@ -102,7 +102,7 @@ class Work:
     def __init__(self, model: nn.Module, preprocess: Preprocess, frames: Tensor) -> None:
         self.model, self.frames, self.device = model, frames, frames.device
         network = Network(model, self.device)
-        framing = Framing(network.probe, preprocess, network.opening.size)
+        framing = Framing(network.probe, preprocess, network.opening)
         request = FrameRequest(frames.shape, frames.dtype, "rgb", "mask", None)
         normalise, self.shape = framing.fit(request)
         _, first, _, last = framing.wrap(network.untraced(self.shape, ""), normalise, request).graph.nodes

@@ -26,6 +26,10 @@ def size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def tile(text: str) -> tuple[int, int]:
+    return (count(text),) * 2 if text.isdecimal() else size(text)
+
+
 def numbers(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
@@ -121,6 +125,9 @@ def add_run(command: argparse.ArgumentParser) -> None:
     add(
         "--threshold", type=probability, help="a mask for each class, set where its probability is above this"
     )
+    add = command.add_argument_group("large images").add_argument
+    add("--tile", type=tile, metavar="N|HxW", help="run each frame as tiles of this size, and blend them")
+    add("--overlap", type=int, metavar="N", help="pixels that neighbouring tiles share (default: 64)")
     add = command.add_argument_group("reading, for each input").add_argument
     add("--frames", type=count, metavar="N", help="stop after this many results")
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this much of the input")

@@ -8,9 +8,6 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
-
-from PIL import Image
 
 from fastseg.cli.destinations import Destinations, Key
 from fastseg.cli.job import Job
@@ -19,7 +16,7 @@ from fastseg.errors import InputError
 from fastseg.outputs.background import Background
 from fastseg.outputs.classes import Classes, per_label
 from fastseg.outputs.names import distinct, plain
-from fastseg.outputs.pictures import write_mask, write_picture
+from fastseg.outputs.pictures import write_mask, write_overlay
 from fastseg.outputs.stats import StatsWriter
 from fastseg.outputs.window import Window
 from fastseg.video.result import Result
@@ -131,7 +128,7 @@ class Delivery:
         if args.masks is not None:
             self._write_masks(key, result)
         if result.path and args.output is not None:
-            self._pictures.submit(_write_overlay, self._destinations.overlays[key], result)
+            self._pictures.submit(write_overlay, self._destinations.overlays[key], result)
         job.write(result)
 
     def _write_masks(self, key: Key, result: Result) -> None:
@@ -147,7 +144,3 @@ class Delivery:
             self._pictures.submit(
                 write_mask, self._destinations.mask(key, result.index, label), mask[index], colours
             )
-
-
-def _write_overlay(path: Path, result: Result) -> None:
-    write_picture(path, Image.fromarray(result.overlay()))

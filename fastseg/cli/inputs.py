@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastseg.errors import InputError
-from fastseg.images import as_frames
+from fastseg.images import Intake, as_frames, check_header
 from fastseg.outputs.names import plain
 from fastseg.video.images import Images
 from fastseg.video.source import Source
@@ -58,7 +58,9 @@ def checked_inputs(args: Namespace, gpu: int | None) -> list[Input]:
             item.kept = item.source.live
             with contextlib.nullcontext() if item.kept else contextlib.closing(item.source):
                 item.source.open()
-            if alone and item.images and not item.is_folder:
+            if alone and item.images and not item.is_folder and args.tile:  # too slow to decode twice
+                check_header(item.images[0], Intake(large=True))
+            elif alone and item.images and not item.is_folder:
                 as_frames(item.images[0])
         except InputError as error:
             item.error = error

@@ -25,6 +25,7 @@ from fastseg.outputs.classes import Classes
 from fastseg.outputs.stats import StatsWriter
 from fastseg.outputs.window import Window
 from fastseg.target import Target, default_device
+from fastseg.tiling import OVERLAP, tiling_of
 from fastseg.video.stream import Stream
 
 TICK_SECONDS = 1 / 30
@@ -40,6 +41,7 @@ def main(args: Namespace) -> None:
             stack.callback(divert_at_exit)
 
         # All is checked first, because a model can take seconds to load.
+        tiles = _tiles(args)
         window = stack.enter_context(contextlib.closing(Window())) if args.show else None
         gpu = Target.of(args.device or default_device()).device.index
         inputs = checked_inputs(args, gpu)
@@ -54,7 +56,7 @@ def main(args: Namespace) -> None:
         sources = [job.source for job in jobs]
         interrupted = stack.enter_context(_noting_signals())
         stream = stack.enter_context(
-            fast.stream(sources, drop=args.drop, max_fps=args.max_fps, threshold=args.threshold)
+            fast.stream(sources, drop=args.drop, max_fps=args.max_fps, threshold=args.threshold, **tiles)
         )
         live = any(item.source.live for item in readable)
         stats = None if stats_place is None else StatsWriter(stats_place, classes, live)
@@ -81,6 +83,13 @@ def main(args: Namespace) -> None:
                 time.sleep(TICK_SECONDS)
         if failure := failure or next((item.error for item in inputs if item.error), None):
             raise failure
+
+
+def _tiles(args: Namespace) -> dict[str, Any]:
+    if args.tile is None and args.overlap is not None:
+        raise InputError("--overlap needs --tile")
+    tiling = tiling_of(args.tile, OVERLAP if args.overlap is None else args.overlap)
+    return tiling._asdict() if tiling else {}
 
 
 def _readable(inputs: Sequence[Input]) -> list[Input]:

@@ -30,7 +30,10 @@ def allocate(plan: Plan) -> tuple[Tensor, dict[Node, Buffer]]:
         )
     except RuntimeError as error:
         needed = f"{sum(sizes) / 2**30:.1f} GiB on {plan.target}"
-        raise InputError(f"an input of {plan.graph.input.shape} needs {needed}: {one_line(error)}") from error
+        raise InputError(
+            f"an input of {plan.graph.input.shape} needs {needed} ({one_line(error)}); "
+            "use a smaller batch, or tile= or --tile"
+        ) from error
 
     buffers = {node: buffer(arena[offset:], node) for node, offset in plan.offsets.items()}
     for node, memory in zip(standing, others, strict=True):

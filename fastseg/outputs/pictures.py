@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 from fastseg import files
-from fastseg.painting import Colour
+from fastseg.images.shown import strips
+from fastseg.painting import Colour, overlay
+from fastseg.video.result import Result
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
 FORMATS |= {".tif": "TIFF", ".tiff": "TIFF"}
@@ -21,6 +23,16 @@ def write_picture(path: Path, picture: Image.Image) -> None:
         picture.save(content, kind, **options)
     files.make_folder_for(path)
     files.write(path, content.getvalue())
+
+
+def write_overlay(path: Path, result: Result) -> None:
+    """Some rows at a time, so that a large image is not held a third time."""
+    height, width = result.frame.shape[:2]
+    picture = Image.new("RGB", (width, height))
+    for rows in strips(height, width):
+        painted = overlay(result.frame[rows], result.mask[..., rows, :], result.palette)
+        picture.paste(Image.fromarray(painted), (0, rows.start))
+    write_picture(path, picture)
 
 
 def write_mask(path: Path, ids: np.ndarray, palette: Sequence[Colour]) -> None:

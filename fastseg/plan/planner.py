@@ -133,5 +133,6 @@ def check_size(name: str, shape: Shape) -> None:
     if math.prod(shape) > MAX_ELEMENTS or max(shape.hw) > MAX_SIDE:
         raise InputError(
             f"the input is too large: {name} would be {shape}, and a value can have at most {MAX_ELEMENTS:,} "
-            f"elements and sides of {MAX_SIDE:,}; use a smaller batch, or Preprocess(size=...) or --size"
+            f"elements and sides of {MAX_SIDE:,}; use a smaller batch, tile= or --tile, "
+            "or Preprocess(size=...) or --size"
         )

@@ -19,6 +19,7 @@ class Opening:
     grey: bool = False  # it takes one channel
     full_scale: int | None = None  # the pixel range, 1 or 255, that it normalises itself, if it does
     size: Pair | None = None  # the only one that it takes, if it was exported for that
+    channels: int | None = None  # how many it takes, if that is known
 
 
 def opening(model: nn.Module) -> Opening:
@@ -30,6 +31,7 @@ def opening(model: nn.Module) -> Opening:
         grey=shape[1] == 1 or seen[0].wants_grey,
         full_scale=_full_scale(*values) if len(values) == 3 else None,
         size=(shape[2], shape[3]) if declared[2] and declared[3] else None,
+        channels=declared[1] or seen[0].channels,
     )
 
 
@@ -54,6 +56,7 @@ class _FirstLayer(TorchDispatchMode):
 
     values: Tensor | None = None  # of the middle pixel
     wants_grey = False
+    channels: int | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         convolves = "convolution" in func.__name__
@@ -62,6 +65,10 @@ class _FirstLayer(TorchDispatchMode):
         x = args[0]
         self.values = x[0, :, x.shape[2] // 2, x.shape[3] // 2].float()
         self.wants_grey = x.shape[1] > 1 and convolves and args[1].shape[1] * args[8] == 1
+        if x.shape[1] == TRIAL_SHAPE[1]:  # or else the model has added channels of its own
+            weight = next((tensor for tensor in args[1:] if isinstance(tensor, Tensor)), None)
+            if weight is not None and not (convolves and args[6]):
+                self.channels = weight.shape[1] * args[8] if convolves else len(weight)
         raise InterruptedError
 
 

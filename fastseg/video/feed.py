@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from fastseg.errors import InputError, one_line
+from fastseg.images import Intake
 from fastseg.video.frame import Converter, Frame
 from fastseg.video.iterables import IterableSource
 from fastseg.video.result import Status
@@ -24,7 +25,7 @@ class Reading:
     drop: bool | None
     max_fps: float | None
     order: str
-    grey: bool
+    intake: Intake
 
     def __post_init__(self) -> None:
         if self.max_fps is not None and not (isinstance(self.max_fps, Real) and 0 < self.max_fps < math.inf):
@@ -119,7 +120,7 @@ class Feed:
 
     def _new_converter(self) -> Converter:
         return Converter(
-            self._reading.order, self._reading.grey, lent=isinstance(self.source, IterableSource)
+            self._reading.order, self._reading.intake, lent=isinstance(self.source, IterableSource)
         )
 
     def _read(self) -> None:
@@ -167,7 +168,9 @@ class Feed:
             self._post(Arrival(self, index, picture, None))
 
     def _post(self, arrival: Arrival) -> None:
-        if not self.drops or self._convert.is_borrowed(arrival.picture.content):
+        # Files that may take gigabytes each are not decoded ahead.
+        waits = self.drops or (self._reading.intake.large and arrival.picture.path)
+        if not waits or self._convert.is_borrowed(arrival.picture.content):
             try:
                 self.frame_of(arrival)
             except InputError as error:

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastseg import extension
 from fastseg.backends.native import native_yuv
 from fastseg.errors import InputError
-from fastseg.images import as_frames
+from fastseg.images import Intake, as_frames
 from fastseg.ir import Yuv
 from fastseg.video.picture import HDR, Display, orientation
 
@@ -26,6 +26,7 @@ HALVINGS = {"420": (1, 1), "422": (0, 1), "444": (0, 0), "440": (1, 0), "411": (
 PLANAR = re.compile(r"yuvj?(4\d\d)p(?:(\d+)le)?")
 INTERLEAVED_BITS = {"nv12": 8, "p010le": 16, "p016le": 16}  # P010 keeps its ten bits at the top
 PACKED_STARTS = {"yuyv422": (0, 1, 3), "uyvy422": (1, 0, 2)}  # of Y, U and V in each four bytes
+AS_BYTES = (np.arange(2**16) / 257).round().astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -73,16 +74,17 @@ class Frame:
             return out[0].numpy()
         pixels = self.parts[0].cpu().numpy()
         pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, 2)
-        pixels = (pixels / 257).round().astype(np.uint8) if pixels.dtype == np.uint16 else pixels
+        pixels = AS_BYTES[pixels] if pixels.dtype == np.uint16 else pixels
         return np.ascontiguousarray(pixels[..., ::-1] if self.order == "bgr" else pixels)
 
 
 class Converter:
     """One for each source, since setting up a conversion costs more than running it."""
 
-    def __init__(self, order: str, grey: bool, lent: bool = False) -> None:
+    def __init__(self, order: str, intake: Intake, lent: bool = False) -> None:
         """`lent` frames come from the caller's own code, which may write over them."""
-        self._order, self._grey, self._lent, self._display = order, grey, lent, Display()
+        self._order, self._intake, self._lent, self._display = order, intake, lent, Display()
+        self._grey = intake.channels == 1
 
     def is_borrowed(self, content: Any) -> bool:
         """Whether its memory must go back to its producer at once."""
@@ -98,12 +100,13 @@ class Converter:
         return replace(self._image(Image.fromarray(frame.rgb())), in_colour=frame.rgb)
 
     def _image(self, image: Any) -> Frame:
-        frames = as_frames(image, self._grey)
+        frames = as_frames(image, self._intake)
         if frames.batched:
             raise InputError("each frame of a stream must be one image of H x W x C, not a batch")
         if not frames.decoded:
             return Frame(frames.pixels.unbind(), order=self._order).owned()
-        in_colour = (lambda: Frame(as_frames(image).pixels.unbind()).rgb()) if self._grey else None
+        colour = self._intake._replace(channels=3)
+        in_colour = (lambda: Frame(as_frames(image, colour).pixels.unbind()).rgb()) if self._grey else None
         return Frame(frames.pixels.unbind(), in_colour=in_colour)
 
 

@@ -100,6 +100,7 @@ class Pipeline:
         with self._changed:
             self._closed, running, unread = True, list(self._active), list(self._files)
             self._files.clear()
+            self._segmenter.stop()
             for feed in running:
                 feed.source.stop()
                 feed.discard_waiting()

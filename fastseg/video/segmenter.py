@@ -66,6 +66,9 @@ class Segmenter:
         (masks,) = runner(self._batch, take)
         return lambda: self._each(masks, shared=len(frames) > 1)
 
+    def stop(self) -> None:
+        """Cuts short any work that takes long. Its masks must not be used."""
+
     def _start_on_gpu(
         self,
         runner: Runner,
