@@ -13,6 +13,7 @@ from fastseg.network import Static
 from fastseg.passes.fuse import logit
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Opening, Probe
+from fastseg.trace import Output
 
 MAX_UNTILED_PIXELS = 178_956_970  # past which Pillow opens no file, by default
 USE_TILES = "segment it in tiles, with tile= or --tile"
@@ -87,10 +88,8 @@ class Framing:
         source = network.graph.input
         frame = Node(ops.Input(request.dtype), (), request.stored, "frame")
         first = Node(replace(normalise, yuv=request.yuv), (frame,), source.shape, "frame")
-        (scores,) = (
-            Graph((network.graph.outputs[network.main],)).map(lambda x: first if x is source else x).outputs
-        )
-        rank = network.ranks[network.main]
+        main, rank = network.scores
+        (scores,) = Graph((main,)).map(lambda x: first if x is source else x).outputs
         # The part of the output that lies over the picture, not over the padding.
         size = tuple(math.ceil(scores.shape.hw[i] * normalise.size[i] / source.shape.hw[i]) for i in (0, 1))
         if request.output == "scores":
@@ -105,12 +104,11 @@ class Framing:
             channels = 1 if threshold is None else scores.shape.c
             shape = Shape(scores.shape.n, channels, *(request.frame.hw if rank == 4 else (1, 1)))
             last = Node(ops.Mask(scores.shape.c, (size[0], size[1]), threshold), (scores,), shape, "mask")
-        outputs = [last]
+        nodes = [last]
         if request.blended and request.output == "mask":  # the coarsest scores that the mask is made from
-            outputs.append(scores.inputs[0] if isinstance(scores.op, ops.Resize) else scores)
-        return Static(
-            Graph(tuple(outputs)), [rank] * len(outputs), lambda outputs: outputs[0], network.weights
-        )
+            nodes.append(scores.inputs[0] if isinstance(scores.op, ops.Resize) else scores)
+        forms = tuple(Output(node.shape[:rank]) for node in nodes)
+        return Static(Graph(tuple(nodes)), forms, lambda outputs: outputs[0], network.weights)
 
     def _is_fixed(self, shape: Shape) -> bool:
         return self._probe.accepts(shape) and self._probe.is_fixed(shape)
