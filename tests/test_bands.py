@@ -94,6 +94,14 @@ def test_a_model_of_pictures_gets_16_bits_as_a_viewer_shows_them(tiff):
     assert_reads(tiff(bands(3), "rgb", iccprofile=rgb_profile(ADOBE)), converted)
 
 
+def test_a_large_tiff_of_jpeg_tiles_is_rgb(tiff, monkeypatch):
+    path = tiff(bands(3, np.uint8), "rgb", compression="jpeg", subsampling=(1, 1), tile=(16, 16))
+    expected = np.array(Image.open(path).convert("RGB"))
+    monkeypatch.setattr("fastseg.images.bands.LARGE_PIXELS", 300)
+    monkeypatch.delattr(Image, "open")
+    assert_shows(path, expected, 2)
+
+
 def test_preprocessing_for_bytes_gets_bytes(tiff):
     model, path = nn.Conv2d(3, 2, 1), tiff(bands(3), "rgb")
     for preprocess, pixels in [

@@ -244,6 +244,11 @@ def test_bad_arguments(options, message, tiny):
             call(IMAGE, **options)
 
 
+def test_too_many_tiles(tiny):
+    with pytest.raises(InputError, match="25,000,000 tiles, and the most is 1,048,576"):
+        tiny.segment(np.broadcast_to(IMAGE[0, 0], (20_000, 20_000, 3)), tile=4, overlap=0)
+
+
 def test_a_classifier_is_refused():
     fast = compiled(Net(lambda net, x: net.a(x.mean((2, 3))), a=nn.Linear(3, 4)), CPU)
     for tile in (66, 1000):

@@ -29,8 +29,8 @@ def as_frames(image: Any, intake: Intake = Intake()) -> Frames:  # noqa: B008
     decoded = isinstance(image, str | os.PathLike | Image.Image)
     if decoded:
         image = read(image, intake)
-    elif not intake.large and len(shape := getattr(image, "shape", ())) in (3, 4):
-        check_untiled(shape[-3], shape[-2])  # before any copy
+    elif not intake.large and len(getattr(image, "shape", ())) in (3, 4):
+        check_untiled(*image.shape[-3:-1])  # before any copy
     pixels = _uncopied(image) if intake.large else as_tensor(image)
     if pixels.ndim not in (3, 4):
         raise InputError(f"an image must be H x W x C or N x H x W x C, not {_sides(pixels)}")

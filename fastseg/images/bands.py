@@ -69,7 +69,7 @@ class Bands:
             opacity = pixels[..., self.colours, None] / np.float32(white)
             colours = colours * (opacity if self.alpha == STRAIGHT else 1) + white * (1 - opacity)
         if grey and self.colours == 3:
-            colours = colours @ np.float32([LUMA]).T
+            colours = colours @ np.array([LUMA], np.float32).T
         if colours.dtype != pixels.dtype:
             colours = np.rint(colours).clip(0, white).astype(pixels.dtype)
         return np.broadcast_to(colours, (*colours.shape[:2], 1 if grey else 3))

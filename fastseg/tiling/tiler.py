@@ -1,7 +1,7 @@
 """Runs an image tile by tile.
 
 A tile's core is the mask kernel's own result. Around it, scores add up with the neighbours' until the last of
-them has run. Only those sums outlive a tile, and they wait where the image is.
+them has run. Only those sums outlive a tile, and the ones for the next line of tiles wait where the image is.
 """
 
 import functools
@@ -20,6 +20,8 @@ from fastseg.ir import Graph, Pair, ops
 from fastseg.runner import Runner
 from fastseg.tiling.fades import FALL, RISE, Cell, Fades
 from fastseg.tiling.grid import Span, Tiling, cover, stride_of
+
+MAX_TILES = 2**20
 
 
 class Tiler:
@@ -49,9 +51,15 @@ class Tiler:
         blended = not alone or request.output == "scores"
         self._request = request._replace(shape=(1, height, width, channels), blended=blended)
         self._runner = runner
+        if (count := len(rows) * len(columns)) > MAX_TILES:
+            raise InputError(
+                f"the image would take {count:,} tiles, and the most is {MAX_TILES:,}; "
+                "use a larger tile, or a smaller overlap"
+            )
         tiles = [((y, x), (rows[y], columns[x])) for y, x in itertools.product(rows, columns)]
         # Along the shorter side first, so that the fewest sums wait.
-        self._tiles = tiles if size[0] >= size[1] else sorted(tiles, key=lambda tile: tile[0][::-1])
+        self._long_axis = int(size[1] > size[0])
+        self._tiles = sorted(tiles, key=lambda tile: tile[0][self._long_axis])
 
         graph, device = self.runner.static.graph, self.runner.plan.target.device
         last = graph.outputs[0]
@@ -105,7 +113,8 @@ class Tiler:
             if corner in waiting:
                 scores += waiting.pop(corner).to(self._device)
             if FALL in (i, j):
-                waiting[corner] = scores.to(image.device, copy=True)
+                for_next_line = (i, j)[self._long_axis] == FALL
+                waiting[corner] = scores.to(image.device if for_next_line else self._device, copy=True)
             else:
                 own[:, down[i] : down[i + 1], across[j] : across[j + 1]] = self._decided(scores)
         finished = own[:, down[RISE] : down[FALL], across[RISE] : across[FALL]]
@@ -119,9 +128,11 @@ class Tiler:
 
     def _decided(self, scores: Tensor) -> Tensor:
         """C x H x W of the result, from H x W x C."""
-        if self._mask and self._mask.threshold is None:
+        if self._mask is None:
+            return scores.permute(2, 0, 1)
+        if self._mask.threshold is None:
             return scores.max(2).indices[None]
-        return (scores > self._mask.threshold if self._mask else scores).permute(2, 0, 1)
+        return scores.permute(2, 0, 1) > self._mask.threshold
 
 
 def _taps(graph: Graph, axis: int) -> Taps:
