@@ -183,7 +183,9 @@ class cpu:  # a submodule
         def __init__(self, taps: int, stride: int, padding: int, dilation: int, /) -> None: ...
 
     class Term:
-        def __init__(self, x: Image, down: cpu.Slide, across: cpu.Slide, depth: int, group_step: int, /) -> None: ...
+        def __init__(
+            self, x: Image, down: cpu.Slide, across: cpu.Slide, depth: int, group_step: int, /
+        ) -> None: ...
 
     class Filters:
         def __init__(self, weights: int, bias: int, groups: int, channels: int, /) -> None: ...
@@ -192,13 +194,28 @@ class cpu:  # a submodule
         def __init__(self, size: int, pool: cpu.Slide, phases: int, padding: int, patch: int, /) -> None: ...
 
     class Result:
-        def __init__(self, out: Image, row_stride: int, image_stride: int, skip: Image, low: float, high: float, /) -> None: ...
+        def __init__(
+            self, out: Image, row_stride: int, image_stride: int, skip: Image, low: float, high: float, /
+        ) -> None: ...
 
     class Share:
         def __init__(self, patches: int, panels: int, slab: int, /) -> None: ...
 
     class Job:
-        def __init__(self, method: cpu.Method, fold: int, term: cpu.Term, shortcut: cpu.Term | None, filters: cpu.Filters, rows: cpu.Axis, columns: cpu.Axis, result: cpu.Result, steps: list[Step], share: cpu.Share, /) -> None: ...
+        def __init__(
+            self,
+            method: cpu.Method,
+            fold: int,
+            term: cpu.Term,
+            shortcut: cpu.Term | None,
+            filters: cpu.Filters,
+            rows: cpu.Axis,
+            columns: cpu.Axis,
+            result: cpu.Result,
+            steps: list[Step],
+            share: cpu.Share,
+            /,
+        ) -> None: ...
         def __bytes__(self) -> bytes: ...
 
     class Kernels:

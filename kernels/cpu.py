@@ -121,7 +121,9 @@ def _winograd_cost(layer: Layer) -> float:
     patches, depth = _winograd_patches(layer), layer.depth * layer.fold**2
     tiles = patches.number * patches.rows
     products = SIDE**2 * depth * layer.vectors * max(tiles / 2, layer.lanes / WEIGHTS_PER_CYCLE)
-    inputs = layer.groups * _parts(depth, layer.lanes) * (2 if layer.fold > 1 else 1)  # folding is a second pass
+    inputs = (
+        layer.groups * _parts(depth, layer.lanes) * (2 if layer.fold > 1 else 1)
+    )  # folding is a second pass
     return products + tiles * TRANSFORM * (inputs + layer.vectors)
 
 
@@ -151,7 +153,10 @@ def _winograd_patches(layer: Layer) -> _Patches:
 def _direct_patches(layer: Layer) -> _Patches:
     """Runs of a row. Where pool windows overlap, large patches, since both neighbours compute an edge."""
     window, stride = layer.pool
-    height, width = (max(side // stride, 1) for side in ((16, 48) if window > stride else (1, min(96, _most_pixels(layer)))))
+    height, width = (
+        max(side // stride, 1)
+        for side in ((16, 48) if window > stride else (1, min(96, _most_pixels(layer))))
+    )
     width = _parts(layer.pooled[1], _parts(layer.pooled[1], width))
     return _covering(layer, (height, width), _sums(layer, 0, height) * _sums(layer, 1, width))
 

@@ -13,6 +13,7 @@ from support import CPU, Net, compiled, eager, error, normalised, picture
 from torch import nn
 
 from fastseg import reference
+from fastseg.backends.cpu import Convolution
 from fastseg.errors import InputError
 from fastseg.backends import Buffer, CpuBackend, Memory
 from fastseg.extension import native
@@ -290,7 +291,8 @@ def test_a_larger_image_takes_no_more_weights_or_scratch(window):
         buffers = {v: Buffer(torch.empty(1, *size, v.shape.c, device="meta"), v.shape.c) for v in (x, sized)}
         launches.append(backend.build(sized, Memory(buffers, torch.empty(0), None)))
     assert launches[0].weights[0] is launches[1].weights[0]
-    assert all(backend.kernels.scratch_bytes(launch.make_job(1)) < 2**21 for launch in launches)
+    small, large = (backend.kernels.scratch_bytes(launch.make_job(1)) for launch in launches)
+    assert large < 1.5 * small  # for 16 times the pixels
 
 
 def test_the_caller_keeps_its_denormals(backend):
@@ -314,13 +316,15 @@ def test_which_fusions_a_cpu_takes():
     assert [node.name for node in nodes if node.shortcut] == ["narrow"]
 
 
-@pytest.mark.parametrize("name", SETS)
-def test_trained_logits_on_the_instruction_set_that_is_asked_for(name, street, monkeypatch):
-    monkeypatch.setenv("FASTSEG_CPU", name)
-    fast, x = compiled(street, CPU), normalised(picture(144, 208))
-    assert error(fast(x), eager(street, x)) < 2e-5
-    used = {(launch.kernels.name, launch.method) for launch in fast.engine(x).launches if hasattr(launch, "method")}
-    assert used == {(name, "winograd"), (name, "direct")}
+def test_trained_logits_on_the_instruction_set_that_is_asked_for(street, monkeypatch):
+    fast = compiled(street, CPU)
+    for i, name in enumerate(SETS):
+        monkeypatch.setenv("FASTSEG_CPU", name)
+        x = normalised(picture(144, 176 + 16 * i))  # each size has its own plan
+        assert error(fast(x), eager(street, x)) < 2e-5
+        launches = [launch for launch in fast.engine(x).launches if isinstance(launch, Convolution)]
+        used = {(launch.kernels.name, launch.method) for launch in launches}
+        assert used == {(name, "winograd"), (name, "direct")}
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):

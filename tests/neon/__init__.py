@@ -37,7 +37,13 @@ def backend(folder):
 
 def _run(program, job, tensors):
     """Sends the job and a copy of each tensor's memory, and takes the first one's back."""
-    memories = {t.untyped_storage().data_ptr(): torch.empty(0).set_(t.untyped_storage()).numpy() for t in tensors}
-    parts = [struct.pack("QQ", address, memory.nbytes) + memory.tobytes() for address, memory in memories.items()]
-    done = subprocess.run([EMULATOR, program], input=b"".join([bytes(job), *parts]), stdout=subprocess.PIPE, check=True)
+    memories = {
+        t.untyped_storage().data_ptr(): torch.empty(0).set_(t.untyped_storage()).numpy() for t in tensors
+    }
+    parts = [
+        struct.pack("QQ", address, memory.nbytes) + memory.tobytes() for address, memory in memories.items()
+    ]
+    done = subprocess.run(
+        [EMULATOR, program], input=b"".join([bytes(job), *parts]), stdout=subprocess.PIPE, check=True
+    )
     memoryview(next(iter(memories.values()))).cast("B")[:] = done.stdout
