@@ -31,7 +31,9 @@ def test_the_cpu_kernels_under_sanitizers(tmp_path):
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
     }
-    subprocess.run(["cmake", "-S", ROOT, "-B", build, *(f"-D{k}={v}" for k, v in options.items())], check=True)
+    subprocess.run(
+        ["cmake", "-S", ROOT, "-B", build, *(f"-D{k}={v}" for k, v in options.items())], check=True
+    )
     subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
 
     # Python itself is not built for either runtime, and ASan must see C++ exceptions from the start.
