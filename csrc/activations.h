@@ -88,7 +88,7 @@ struct Activation {
       case Operation::mish:
         return each([](float v) {
           const float e = exponential(v > 20 ? 20 : v), n = e * (e + 2);
-          return v * n / (n + 2);
+          return v * (n / (n + 2));
         });
       default: return;
     }

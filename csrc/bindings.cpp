@@ -38,6 +38,34 @@ void bind_pixel_jobs(py::module_& m) {
   py::class_<OverlayJob>(m, "OverlayJob").def(py::init<Image, Image, Image, uintptr_t, int, int>());
 }
 
+void bind_layers(py::module_& m) {
+  py::class_<Output>(m, "Output").def(py::init<Image, int, bool, uintptr_t>());
+  py::class_<Result>(m, "Result")
+      .def(py::init([](Output out, const std::vector<Step>& steps) {
+        Result result{out};
+        result.steps.count = fill(result.steps.at, steps);
+        return result;
+      }))
+      .def_readonly_static("most_steps", &Result::kMostSteps);
+  py::class_<ViewJob>(m, "ViewJob").def(py::init<Step, Result>());
+  py::class_<DenseJob>(m, "DenseJob").def(py::init<Image, Image, Result>());
+  py::class_<ChannelsJob>(m, "ChannelsJob").def(py::init<Image, Output>());
+  py::class_<WindowJob>(m, "WindowJob").def(py::init<Image, Taps, Taps, int, int, bool, bool, Result>());
+  py::class_<Window>(m, "Window").def(py::init<int, int, int, int, int, int>());
+  py::class_<WinnersJob>(m, "WinnersJob").def(py::init<Image, Window, Output>());
+  py::class_<UnpoolJob>(m, "UnpoolJob").def(py::init<Image, Image, Window, int, int, Output>());
+  py::class_<MomentsJob>(m, "MomentsJob").def(py::init<Image, int, Output>());
+  py::class_<StatisticsJob>(m, "StatisticsJob").def(py::init<MomentsJob, Image, int, float>());
+  py::class_<GroupNormJob>(m, "GroupNormJob").def(py::init<Image, Image, Result>());
+  py::enum_<Across>(m, "Across")
+      .value("softmax", Across::softmax)
+      .value("log_softmax", Across::log_softmax)
+      .value("layer_norm", Across::layer_norm);
+  py::class_<AcrossJob>(m, "AcrossJob")
+      .def(py::init<Image, Across, float, Result>())
+      .def_readonly_static("most_channels_on_cpu", &Strip::kMostChannels);
+}
+
 void bind_pyramid(py::module_& m) {
   py::class_<Layer>(m, "Layer").def(py::init([](bool from_input, Image in, Image out, int stride_y, int stride_x,
                                               int first_tap, int taps, bool maximum, float bias,
@@ -120,8 +148,9 @@ PYBIND11_MODULE(_native, m) {
       .value("bilinear", Sampling::bilinear);
   py::class_<Image>(m, "Image").def(py::init<>()).def(py::init<uintptr_t, Type, int, int, int, int, int>());
   py::class_<Step>(m, "Step").def(py::init<Operation, Image, bool, Sampling, int, int, float, float, float, float, float>());
-  bind_pixel_jobs(m), bind_pyramid(m), bind_hopper(m);
+  bind_pixel_jobs(m), bind_layers(m), bind_pyramid(m), bind_hopper(m);
   m.def("run_on_cpu", run_on_cpu, py::call_guard<py::gil_scoped_release>());
+  m.def("limit_vectors", limit_vectors);
   m.def("run_on_gpu", [](const Job& job, int device, uintptr_t stream, bool dependent) {
     run_on_gpu(job, device, {stream, dependent});
   });

@@ -1,46 +1,65 @@
+#include <algorithm>
+
 #include "jobs.h"
 
+// The same code is compiled again for each set of instructions, because a wheel cannot assume its build machine's.
 #if defined(__GNUC__) && defined(__x86_64__)
-#define FASTSEG_AVX2 __attribute__((target("avx2,fma"), flatten))
-#define FASTSEG_HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#define FASTSEG_FOR(instructions) __attribute__((target(instructions), flatten, noinline))
+#define FASTSEG_HAS(instructions) __builtin_cpu_supports(instructions)
 #else
-#define FASTSEG_AVX2
-#define FASTSEG_HAS_AVX2 false
+#define FASTSEG_FOR(instructions)
+#define FASTSEG_HAS(instructions) false
+#endif
+
+#ifdef __GNUC__
+#define FASTSEG_PLAIN __attribute__((flatten, noinline))
+#else
+#define FASTSEG_PLAIN
 #endif
 
 namespace fastseg {
 namespace {
 
-// `work` is a copy: byte stores may alias anything that is shared, which would keep it out of registers.
-template <class Work>
-FASTSEG_PIXEL void loop(int count, const Work work) {
-  for (int i = 0; i < count; ++i) work(i);
+int widest_vector() {
+  if (!FASTSEG_HAS("avx2") || !FASTSEG_HAS("fma")) return 128;
+  return FASTSEG_HAS("avx512f") && FASTSEG_HAS("avx512vl") && FASTSEG_HAS("avx512bw") && FASTSEG_HAS("avx512dq") ? 512 : 256;
 }
 
-// The same code compiled again, because a wheel cannot assume the instructions of its build machine.
-template <class Work>
-FASTSEG_AVX2 void loop_with_avx2(int count, const Work& shared) {
-  const Work work = shared;
-  for (int i = 0; i < count; ++i) work(i);
+int vector_bits = widest_vector();
+
+template <class Work, class... Args>
+FASTSEG_PLAIN void plainly(const Work& work, const Args&... args) { work(args...); }
+
+template <class Work, class... Args>
+FASTSEG_FOR("avx2,fma") void with_avx2(const Work& work, const Args&... args) { work(args...); }
+
+template <class Work, class... Args>
+FASTSEG_FOR("avx2,fma,avx512f,avx512vl,avx512bw,avx512dq") void with_avx512(const Work& work, const Args&... args) {
+  work(args...);
 }
 
 // One thread does all the work of a block, or of a row.
 struct Team {
-  bool avx2 = FASTSEG_HAS_AVX2;
-
   template <class Work>
-  void each(int count, const Work& work) const {
-    avx2 ? loop_with_avx2(count, work) : loop(count, work);
+  void each(int count, const Work& shared) const {
+    const auto loop = [&] {
+      const Work work = shared;  // byte stores may alias anything shared, which would keep it out of registers
+      for (int i = 0; i < count; ++i) work(i);
+    };
+    vector_bits > 128 ? with_avx2(loop) : plainly(loop);
   }
   int claim(int& counter) const { return counter++; }
 };
 
 struct Loops {
+  static constexpr bool kOnHost = true;
+  static constexpr int64_t kWorthThreads = 1 << 16;  // values: about ten microseconds of work
+
   int threads;
 
   template <class Pixel>
   void pixel(const Pixel& kernel, int batch, int rows, int columns) const {
-#pragma omp parallel for num_threads(threads) schedule(static)
+#pragma omp parallel for num_threads(threads) schedule(static) if (16 * int64_t{batch} * rows * columns > kWorthThreads)
     for (int64_t row = 0; row < int64_t{batch} * rows; ++row) {
       const int n = static_cast<int>(row / rows), y = static_cast<int>(row % rows);
       Team{}.each(columns, [kernel, n, y](int x) { kernel(n, y, x); });
@@ -49,11 +68,32 @@ struct Loops {
 
   template <class Block>
   void block(const Block& kernel, int count) const {
-#pragma omp parallel for num_threads(threads) schedule(guided)
+#pragma omp parallel for num_threads(threads) schedule(guided) if (count > 1)
     for (int index = 0; index < count; ++index) {
       typename Block::Shared shared;
       kernel(index, shared, Team{});
     }
+  }
+
+  template <class Item>
+  void item(const Item& kernel, int count) const {
+    for (int index = 0; index < count; ++index) kernel(index);
+  }
+
+  template <class Work, class... Args>
+  void vectorised(const Work& work, const Args&... args) const {
+    if (vector_bits == 512) return with_avx512(work, args...);
+    vector_bits == 256 ? with_avx2(work, args...) : plainly(work, args...);
+  }
+
+  template <class Work>
+  void strip(const Work& work, int count, int64_t values) const {
+    if (threads == 1 || count == 1 || values < kWorthThreads) {
+      for (int index = 0; index < count; ++index) vectorised(work, index);
+      return;
+    }
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int index = 0; index < count; ++index) vectorised(work, index);
   }
 };
 
@@ -62,5 +102,7 @@ struct Loops {
 void run_on_cpu(const Job& job, int threads) {
   std::visit([&](const auto& chosen) { dispatch(chosen, Loops{threads}); }, job);
 }
+
+void limit_vectors(int bits) { vector_bits = std::min(bits, widest_vector()); }
 
 }  // namespace fastseg

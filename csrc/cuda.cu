@@ -5,7 +5,7 @@
 namespace fastseg {
 namespace {
 
-constexpr int kColumns = 32, kRows = 4, kGridLimit = 65535;
+constexpr int kColumns = 32, kRows = 4, kItems = 256, kGridLimit = 65535;
 
 template <class Pixel>
 __global__ void __launch_bounds__(kColumns * kRows)
@@ -16,6 +16,13 @@ __global__ void __launch_bounds__(kColumns * kRows)
   if (x >= columns) return;
   for (int n = blockIdx.z; n < batch; n += gridDim.z)
     for (int y = blockIdx.y * kRows + threadIdx.y; y < rows; y += gridDim.y * kRows) pixel(n, y, x);
+}
+
+template <class Item>
+__global__ void __launch_bounds__(kItems) each_item(const __grid_constant__ Item item, unsigned count) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (const unsigned index = blockIdx.x * kItems + threadIdx.x; index < count) item(index);
 }
 
 // `__host__` only because the kernels that call these are.
@@ -47,7 +54,14 @@ __global__ void __launch_bounds__(Block::kThreads) each_block(const __grid_const
 }
 
 struct Launcher {
+  static constexpr bool kOnHost = false;
+
   Queue queue;
+
+  template <class Item>
+  void item(const Item& kernel, unsigned count) const {
+    launch(each_item<Item>, {dim3((count + kItems - 1) / kItems), dim3(kItems)}, queue, kernel, count);
+  }
 
   template <class Pixel>
   void pixel(const Pixel& kernel, int batch, int rows, int columns) const {

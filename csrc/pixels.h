@@ -14,6 +14,13 @@
 #define FASTSEG_PIXEL inline
 #endif
 
+// A host meets FP16 only in tests of the GPU's layout, where compiling quickly matters more than running quickly.
+#if defined(__GNUC__) && !defined(__CUDACC__)
+#define FASTSEG_HALF __attribute__((noinline))
+#else
+#define FASTSEG_HALF FASTSEG_PIXEL
+#endif
+
 // On the device, an array stays in registers only if every loop over it unrolls. A loop over
 // lanes also has no dependence between its turns, so the host runs it as vector instructions.
 #ifdef __CUDA_ARCH__
@@ -62,7 +69,7 @@ struct Half {
 
   Half() = default;
 
-  FASTSEG_PIXEL explicit Half(float value) {
+  FASTSEG_HALF explicit Half(float value) {
 #ifdef __CUDA_ARCH__
     bits = __half_as_ushort(__float2half_rn(value));
 #else
@@ -77,7 +84,7 @@ struct Half {
 #endif
   }
 
-  FASTSEG_PIXEL explicit operator float() const {
+  FASTSEG_HALF explicit operator float() const {
 #ifdef __CUDA_ARCH__
     return __half2float(__ushort_as_half(bits));
 #else
@@ -106,6 +113,8 @@ struct Image {
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T lane[N];
+
+  FASTSEG_PIXEL float operator[](int i) const { return float(lane[i]); }
 };
 
 // GPU buffers pad their channels to whole packs. CPU buffers do not, and end in spare bytes instead,
@@ -118,6 +127,15 @@ FASTSEG_PIXEL Pack<T, N> load(const T* from) {
   Pack<T, N> pack;
   std::memcpy(&pack, from, sizeof pack);
   return pack;
+#endif
+}
+
+template <class T, int N>
+FASTSEG_PIXEL void store(T* to, const Pack<T, N>& pack) {
+#ifdef __CUDA_ARCH__
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+#else
+  std::memcpy(to, &pack, sizeof pack);
 #endif
 }
 

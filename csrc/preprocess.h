@@ -12,11 +12,11 @@ struct Paired {
 };
 
 struct PreprocessJob {
-  Image frame, out;
+  Image frame, out;  // the channels of `out` include its padding
   Yuv yuv;  // how `frame` holds a picture of three channels, if it is a decoder's
   Paired paired;
   Taps rows, columns;     // the picture has rows.size x columns.size pixels; the rest is zero
-  uintptr_t gain, offset; // floats, one for each channel of the picture, then zeros past the pitch of `out`
+  uintptr_t gain, offset; // floats, one for each channel of the picture, then zeros
   bool swap_red_and_blue;
   uintptr_t overflow;     // an int that is set if a value does not fit FP16, or null
 };
@@ -78,15 +78,15 @@ struct PreprocessPixel {
       *reinterpret_cast<Two*>(out) = {{four(n, y * stride - top, x - left, 0), four(n, y * stride - top + 1, x - left, 0)}};
       return;
     }
-    for (int c = 0; c < job.out.pitch; c += 4) {
+    for (int c = 0; c < job.out.channels; c += 4) {
       const Pack<Out, 4> pack = four(n, y, x, c);
-      if (job.out.pitch == 3) {
+      if (job.out.channels == 3) {
         out[0] = pack.lane[0], out[1] = pack.lane[1], out[2] = pack.lane[2];
-      } else if (job.out.pitch % 4 == 0) {
-        *reinterpret_cast<Pack<Out, 4>*>(out + c) = pack;
+      } else if (job.out.channels % 4 == 0) {
+        store(out + c, pack);
       } else {
         for (int i = 0; i < 4; ++i)
-          if (c + i < job.out.pitch) out[c + i] = pack.lane[i];
+          if (c + i < job.out.channels) out[c + i] = pack.lane[i];
       }
     }
   }

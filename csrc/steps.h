@@ -34,33 +34,36 @@ struct Neighbours {
   float weight;
 
   FASTSEG_PIXEL Neighbours(int index, float step, float centre, int size) {
-    const float position = fmaxf((index + centre) * step - centre, 0.0f);
-    first = least(static_cast<int>(position), size - 1);
+    const float position = clamped((index + centre) * step - centre, 0, size - 1);
+    first = static_cast<int>(position);
     second = least(first + 1, size - 1);
-    weight = fminf(position - first, 1.0f);
+    weight = position - first;
   }
 };
+
+FASTSEG_PIXEL int nearest(int index, float step, float centre, int size) {
+  return least(static_cast<int>((index + centre) * step), size - 1);
+}
+
+// Of two pixels side by side, and the two below them.
+FASTSEG_PIXEL float bilinear(float a, float b, float c, float d, float down, float across) {
+  return (a * (1 - across) + b * across) * (1 - down) + (c * (1 - across) + d * across) * down;
+}
 
 // `read(n, y, x)` gives the operand's pack at one of its pixels.
 template <int Lanes, class Read>
 FASTSEG_PIXEL Pack<float, Lanes> sample(const Step& step, int n, int y, int x, Read read) {
   const Image& in = step.operand;
   n = least(n, in.batch - 1), y += step.top, x += step.left;
-  if (step.sampling == Sampling::nearest) {
-    y = least(static_cast<int>((y + step.centre) * step.step_y), in.height - 1);
-    x = least(static_cast<int>((x + step.centre) * step.step_x), in.width - 1);
-  }
+  if (step.sampling == Sampling::nearest)
+    y = nearest(y, step.step_y, step.centre, in.height), x = nearest(x, step.step_x, step.centre, in.width);
   if (step.sampling != Sampling::bilinear) return in.has(y, x) ? read(n, y, x) : Pack<float, Lanes>{};
   const Neighbours rows(y, step.step_y, step.centre, in.height), columns(x, step.step_x, step.centre, in.width);
   const auto a = read(n, rows.first, columns.first), b = read(n, rows.first, columns.second);
   const auto c = read(n, rows.second, columns.first), d = read(n, rows.second, columns.second);
   Pack<float, Lanes> blend;
   FASTSEG_UNROLL
-  for (int i = 0; i < Lanes; ++i) {
-    const float upper = a.lane[i] * (1 - columns.weight) + b.lane[i] * columns.weight;
-    const float lower = c.lane[i] * (1 - columns.weight) + d.lane[i] * columns.weight;
-    blend.lane[i] = upper * (1 - rows.weight) + lower * rows.weight;
-  }
+  for (int i = 0; i < Lanes; ++i) blend.lane[i] = bilinear(a[i], b[i], c[i], d[i], rows.weight, columns.weight);
   return blend;
 }
 

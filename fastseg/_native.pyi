@@ -78,6 +78,63 @@ class OverlayJob:
         self, frame: Image, mask: Image, out: Image, palette: int, colours: int, opacity: int, /
     ) -> None: ...
 
+class Output:
+    def __init__(self, image: Image, written: int, padded: bool, overflow: int, /) -> None: ...
+
+class Result:
+    most_steps: ClassVar[int]
+    def __init__(self, out: Output, steps: list[Step], /) -> None: ...
+
+class ViewJob:
+    def __init__(self, read: Step, out: Result, /) -> None: ...
+
+class DenseJob:
+    def __init__(self, source: Image, weights: Image, out: Result, /) -> None: ...
+
+class ChannelsJob:
+    def __init__(self, source: Image, out: Output, /) -> None: ...
+
+class WindowJob:
+    def __init__(
+        self,
+        source: Image,
+        rows: Taps,
+        columns: Taps,
+        dilation_y: int,
+        dilation_x: int,
+        maximum: bool,
+        shared: bool,
+        out: Result,
+        /,
+    ) -> None: ...
+
+class Window:
+    def __init__(self, *sides_strides_and_padding: int) -> None: ...
+
+class WinnersJob:
+    def __init__(self, source: Image, window: Window, out: Output, /) -> None: ...
+
+class UnpoolJob:
+    def __init__(
+        self, source: Image, winners: Image, window: Window, height: int, width: int, out: Output, /
+    ) -> None: ...
+
+class MomentsJob:
+    def __init__(self, source: Image, slab: int, out: Output, /) -> None: ...
+
+class StatisticsJob:
+    def __init__(self, moments: MomentsJob, statistics: Image, groups: int, eps: float, /) -> None: ...
+
+class GroupNormJob:
+    def __init__(self, source: Image, statistics: Image, out: Result, /) -> None: ...
+
+class Across:
+    __members__: ClassVar[dict[str, Across]]
+
+class AcrossJob:
+    most_channels_on_cpu: ClassVar[int]
+    def __init__(self, source: Image, kind: Across, eps: float, out: Result, /) -> None: ...
+
 class Layer:
     def __init__(
         self,
@@ -168,9 +225,13 @@ class ConvJob:
     ) -> None: ...
     def __bytes__(self) -> bytes: ...
 
-_Job: TypeAlias = PreprocessJob | MaskJob | OverlayJob | PyramidJob | RgbJob
+_Job: TypeAlias = (
+    PreprocessJob | MaskJob | OverlayJob | PyramidJob | RgbJob | ViewJob | DenseJob | ChannelsJob | WindowJob
+    | WinnersJob | UnpoolJob | StatisticsJob | GroupNormJob | AcrossJob
+)  # fmt: skip
 
 def run_on_cpu(job: _Job, threads: int, /) -> None: ...
+def limit_vectors(bits: int, /) -> None: ...
 def run_on_gpu(job: _Job, device: int, stream: int, dependent: bool, /) -> None: ...
 def convolve_on_hopper(job: ConvJob, device: int, stream: int, /) -> None: ...
 def gpu_problem(device: int, /) -> str: ...

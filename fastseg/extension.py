@@ -13,7 +13,11 @@ except ModuleNotFoundError as error:
         "after a plain `pip install .`, start Python in another folder."
     ) from error
 
-Job: TypeAlias = native.PreprocessJob | native.MaskJob | native.OverlayJob | native.PyramidJob | native.RgbJob
+Job: TypeAlias = (
+    native.PreprocessJob | native.MaskJob | native.OverlayJob | native.PyramidJob | native.RgbJob
+    | native.ViewJob | native.DenseJob | native.ChannelsJob | native.WindowJob | native.WinnersJob
+    | native.UnpoolJob | native.StatisticsJob | native.GroupNormJob | native.AcrossJob
+)  # fmt: skip
 
 
 def image(tensor: Tensor, channels: int) -> native.Image:

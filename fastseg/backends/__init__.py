@@ -3,6 +3,7 @@
 from fastseg.backends.base import Backend, Buffer, Launch, Memory
 from fastseg.backends.cpu import CpuBackend
 from fastseg.backends.hopper import HopperBackend
+from fastseg.backends.layers import CpuLayerBackend, LayerBackend
 from fastseg.backends.native import NativeBackend
 from fastseg.backends.pyramid import PyramidBackend
 from fastseg.backends.pytorch import TorchBackend
@@ -11,8 +12,10 @@ __all__ = [
     "Backend",
     "Buffer",
     "CpuBackend",
+    "CpuLayerBackend",
     "HopperBackend",
     "Launch",
+    "LayerBackend",
     "Memory",
     "NativeBackend",
     "PyramidBackend",

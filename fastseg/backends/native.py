@@ -17,13 +17,14 @@ from fastseg.ir import Node, Shape, Step, Yuv, describe, ops
 
 
 @dataclass(frozen=True)
-class Job:
-    job: extension.Job
+class Jobs:
+    jobs: list[extension.Job]
     backend: Backend
-    tables: list[Tensor]  # the job holds only their addresses
+    tables: list[Tensor]  # the jobs hold only their addresses
 
     def __call__(self) -> None:
-        extension.run(self.job, self.backend.target.device, self.backend.chained)
+        for job in self.jobs:
+            extension.run(job, self.backend.target.device, self.backend.chained)
 
 
 def native_step(step: Step, shape: Shape, image: Callable[[Node], native.Image]) -> native.Step:
@@ -64,6 +65,9 @@ class NativeBackend(Backend):
     def refusal(self, node: Node) -> str | None:
         return self.target.cuda_problem
 
+    def takes_slices(self, node: Node) -> bool:
+        return True
+
     def configuration(self, node: Node, launch: Launch) -> Hashable | None:
         if self.target.card is None:
             return None
@@ -84,7 +88,11 @@ class NativeBackend(Backend):
             used = (weights.any(2) * torch.arange(1, weights.shape[1] + 1, dtype=torch.int32)).amax(1)
             return native.Taps(address(torch.cat([starts, used])), address(weights), *weights.shape[:2])
 
-        source, out = (extension.image(memory.buffers[value].data, value.shape.c) for value in (x, node))
+        result = memory.buffers[node].data
+        source, out = (
+            extension.image(memory.buffers[x].data, x.shape.c),
+            extension.image(result, result.shape[3]),
+        )
         if isinstance(op, ops.Normalise):
             rows, columns = (
                 table(*Taps.resize(_picture_size(node)[i], op.size[i], op.antialias).banded()) for i in (0, 1)
@@ -126,7 +134,7 @@ class NativeBackend(Backend):
                 op.threshold or 0,
                 in_runs,
             )
-        return Job(job, self, tables)
+        return Jobs([job], self, tables)
 
     def _deconv(self, op: ops.Deconv) -> native.Deconv:
         def pack() -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 
 from fastseg import extension
 from fastseg.backends.base import Launch, Memory
-from fastseg.backends.native import Job, NativeBackend, native_step
+from fastseg.backends.native import Jobs, NativeBackend, native_step
 from fastseg.extension import native
 from fastseg.ir import Graph, Node, describe, ops
 
@@ -26,6 +26,9 @@ class PyramidBackend(NativeBackend):
             and sum(len(self._taps(layer)) for layer in layers) <= limits.most_taps
         )
         return super().refusal(node) if fits else "the layers do not fit one block"
+
+    def takes_slices(self, node: Node) -> bool:
+        return False
 
     def scratch_bytes(self, node: Node) -> int:
         values = _starts(node)[-1]
@@ -73,7 +76,7 @@ class PyramidBackend(NativeBackend):
             described,
             extension.address(memory.overflow),
         )
-        return Job(job, self, [table])
+        return Jobs([job], self, [table])
 
     def _taps(self, layer: Node) -> np.ndarray:
         """Those whose weight is not zero."""

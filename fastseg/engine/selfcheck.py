@@ -1,6 +1,7 @@
 """The first time that a kernel's configuration is used on a card, it must agree with the reference."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -74,6 +75,8 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
     for source in node.sources:
         if not isinstance(source.op, ops.Constant):
             randomise(buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data)
+    if isinstance(node.op, ops.Unpool):  # noise names no pixel of a window
+        buffers[node.inputs[1]].data.mul_(16).floor_().remainder_(math.prod(node.op.pool.window))
     # Copies, because a result may overwrite its skip.
     values = {source: buffers[source].nchw.to(torch.float32, copy=True) for source in node.sources}
     with blaming(task, "run"):

@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from fastseg.backends import Backend, CpuBackend, HopperBackend, NativeBackend, PyramidBackend, TorchBackend
+from fastseg.backends import (
+    Backend,
+    CpuBackend,
+    CpuLayerBackend,
+    HopperBackend,
+    LayerBackend,
+    NativeBackend,
+    PyramidBackend,
+    TorchBackend,
+)
 from fastseg.ir import Node, ops
 from fastseg.target import Target
 from fastseg.weights import Weights
@@ -20,7 +29,7 @@ class Backends:
     def __init__(
         self, target: Target, dtype: torch.dtype, weights: Weights, timed: Mapping[str, Sequence[int]]
     ) -> None:
-        kinds: list[type[Backend]] = [NativeBackend]
+        kinds: list[type[Backend]] = [NativeBackend, LayerBackend if target.card else CpuLayerBackend]
         if target.card is None:
             kinds.append(CpuBackend)
         else:
@@ -54,5 +63,7 @@ class Backends:
                     return Choice(backend, failure)
                 failure = cause
                 self.failures.setdefault(cause, node.name)
-        ours = isinstance(node.op, NativeBackend.handles)
+        ours = isinstance(node.op, NativeBackend.handles + LayerBackend.handles) and not isinstance(
+            node.op, ops.MaxPool
+        )
         return Choice(self._pytorch, failure or (None if ours else self._target.triton_problem) or refusal)
