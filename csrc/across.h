@@ -22,7 +22,7 @@ struct AcrossJob {
   FASTSEG_PIXEL float shift(float sum) const { return kind == Across::log_softmax ? -logf(sum) : 0; }
 
   // The strip holds all of its pixels' channels.
-  void fill(Strip& strip) const {
+  FASTSEG_PIXEL void fill(Strip& strip) const {
     constexpr int kLanes = Strip::kLanes;
     const int count = strip.channels;
     const auto reduce = [count](const float* from, float neutral, auto join, auto term) {

@@ -30,9 +30,11 @@ void bind_pixel_jobs(py::module_& m) {
   py::class_<RgbJob>(m, "RgbJob").def(py::init<Image, Image, Yuv>());
   py::class_<Paired>(m, "Paired").def(py::init<>()).def(py::init<int, int, int>());
   py::class_<PreprocessJob>(m, "PreprocessJob")
-      .def(py::init<Image, Image, Yuv, Paired, Taps, Taps, uintptr_t, uintptr_t, bool, uintptr_t>());
+      .def(py::init<Image, Image, Yuv, Paired, Taps, Taps, uintptr_t, uintptr_t, bool, uintptr_t, bool>());
   py::class_<MaskJob>(m, "MaskJob")
-      .def(py::init<Image, Image, Taps, Taps, Deconv, int, bool, float, bool>())
+      .def(py::init<Image, Image, Taps, Taps, Deconv, int, bool, float, bool, bool>())
+      .def_readonly_static("cpu_run", &MaskJob::kCpuRun)
+      .def_readonly_static("most_cpu_taps", &MaskJob::kMostCpuTaps)
       .def_readonly_static("run", &MaskJob::kRun)
       .def_readonly_static("most_taps", &MaskJob::kMostTaps);
   py::class_<OverlayJob>(m, "OverlayJob").def(py::init<Image, Image, Image, uintptr_t, int, int>());

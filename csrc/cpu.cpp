@@ -2,19 +2,22 @@
 
 #include "jobs.h"
 
+// All that a function calls becomes part of it. GCC would drop that from a copy with fewer arguments.
+#if defined(__clang__)
+#define FASTSEG_WHOLE __attribute__((flatten, noinline))
+#elif defined(__GNUC__)
+#define FASTSEG_WHOLE __attribute__((flatten, noinline, noclone))
+#else
+#define FASTSEG_WHOLE
+#endif
+
 // The same code is compiled again for each set of instructions, because a wheel cannot assume its build machine's.
 #if defined(__GNUC__) && defined(__x86_64__)
-#define FASTSEG_FOR(instructions) __attribute__((target(instructions), flatten, noinline))
+#define FASTSEG_FOR(instructions) __attribute__((target(instructions))) FASTSEG_WHOLE
 #define FASTSEG_HAS(instructions) __builtin_cpu_supports(instructions)
 #else
 #define FASTSEG_FOR(instructions)
 #define FASTSEG_HAS(instructions) false
-#endif
-
-#ifdef __GNUC__
-#define FASTSEG_PLAIN __attribute__((flatten, noinline))
-#else
-#define FASTSEG_PLAIN
 #endif
 
 namespace fastseg {
@@ -28,7 +31,7 @@ int widest_vector() {
 int vector_bits = widest_vector();
 
 template <class Work, class... Args>
-FASTSEG_PLAIN void plainly(const Work& work, const Args&... args) { work(args...); }
+FASTSEG_WHOLE void plainly(const Work& work, const Args&... args) { work(args...); }
 
 template <class Work, class... Args>
 FASTSEG_FOR("avx2,fma") void with_avx2(const Work& work, const Args&... args) { work(args...); }
@@ -38,15 +41,11 @@ FASTSEG_FOR("avx2,fma,avx512f,avx512vl,avx512bw,avx512dq") void with_avx512(cons
   work(args...);
 }
 
-// One thread does all the work of a block, or of a row.
+// One thread does all the work of a block.
 struct Team {
   template <class Work>
-  void each(int count, const Work& shared) const {
-    const auto loop = [&] {
-      const Work work = shared;  // byte stores may alias anything shared, which would keep it out of registers
-      for (int i = 0; i < count; ++i) work(i);
-    };
-    vector_bits > 128 ? with_avx2(loop) : plainly(loop);
+  void each(int count, const Work& work) const {
+    for (int i = 0; i < count; ++i) work(i);
   }
   int claim(int& counter) const { return counter++; }
 };
@@ -62,7 +61,11 @@ struct Loops {
 #pragma omp parallel for num_threads(threads) schedule(static) if (16 * int64_t{batch} * rows * columns > kWorthThreads)
     for (int64_t row = 0; row < int64_t{batch} * rows; ++row) {
       const int n = static_cast<int>(row / rows), y = static_cast<int>(row % rows);
-      Team{}.each(columns, [kernel, n, y](int x) { kernel(n, y, x); });
+      const auto loop = [&kernel, n, y, columns] {
+        const Pixel own = kernel;  // byte stores may alias anything shared, which would keep it out of registers
+        for (int x = 0; x < columns; ++x) own(n, y, x);
+      };
+      vector_bits > 128 ? with_avx2(loop) : loop();
     }
   }
 
@@ -82,8 +85,8 @@ struct Loops {
 
   template <class Work, class... Args>
   void vectorised(const Work& work, const Args&... args) const {
-    if (vector_bits == 512) return with_avx512(work, args...);
-    vector_bits == 256 ? with_avx2(work, args...) : plainly(work, args...);
+    if (vector_bits == 512) return with_avx512(work, Constant<16>{}, args...);
+    vector_bits == 256 ? with_avx2(work, Constant<8>{}, args...) : plainly(work, Constant<4>{}, args...);
   }
 
   template <class Work>

@@ -5,7 +5,7 @@
 //   each.block(f, count)                   calls f(index, shared, team). `team.each(count, g)` shares the calls
 //                                          g(i) among the block's threads and waits for them all.
 //   each.item(f, count)                    calls f(index), with a GPU's thread for each
-//   each.strip(f, count, values)           on a CPU only, calls f(index) with the widest vectors that it has.
+//   each.strip(f, count, values)           on a CPU only, calls f(lanes, index) with its widest vectors.
 //                                          `values` is about how many all the calls read.
 #pragma once
 

@@ -22,7 +22,10 @@ struct Lanes {
     if constexpr (std::is_same_v<From, T>) lane = *reinterpret_cast<const Unaligned*>(from);
     else for (int i = 0; i < N; ++i) lane[i] = T(from[i]);
   }
+  FASTSEG_PIXEL void write(T* to) const { *reinterpret_cast<Unaligned*>(to) = lane; }
   FASTSEG_PIXEL void fill(T value) { lane = Vector{} + value; }
+  FASTSEG_PIXEL void scale(const Lanes& gain, const Lanes& offset) { lane = lane * gain.lane + offset.lane; }
+  FASTSEG_PIXEL void swap_first_and_third() { lane = Vector{lane[2], lane[1], lane[0], lane[3]}; }
   // Fixed-point numbers, cut to whole ones from 0 to 255.
   FASTSEG_PIXEL void read_bytes(const Lanes<int, N>& from, int shift) {
     const auto whole = (from.lane > 0 ? from.lane : 0) >> shift;
@@ -65,6 +68,13 @@ struct Lanes {
     const Pack<From, N> pack = load<N>(from);
     each([&](int i) { lane[i] = T(pack.lane[i]); });
   }
+  FASTSEG_PIXEL void write(T* to) const {
+    each([&](int i) { to[i] = lane[i]; });
+  }
+  FASTSEG_PIXEL void scale(const Lanes& gain, const Lanes& offset) {
+    each([&](int i) { lane[i] = lane[i] * gain.lane[i] + offset.lane[i]; });
+  }
+  FASTSEG_PIXEL void swap_first_and_third() { *this = {lane[2], lane[1], lane[0], lane[3]}; }
   FASTSEG_PIXEL void fill(T value) {
     each([&](int i) { lane[i] = value; });
   }

@@ -1,7 +1,7 @@
 // Which kernel makes a mask, and the one for masks that are larger than their scores.
 #pragma once
 
-#include "mask_pixel.h"
+#include "mask_cells.h"
 
 namespace fastseg {
 
@@ -62,7 +62,7 @@ struct MaskTile {
     }
     FASTSEG_UNROLL
     for (int x = 0; x < kRun; ++x)
-      if (run * kRun + x < mask.width) pixel.write(n, y, run * kRun + x, ids.lane[x]);
+      if (run * kRun + x < mask.width) pixel.job.write(n, y, run * kRun + x, ids.lane[x]);
   }
 
   template <class Team>
@@ -123,6 +123,12 @@ void dispatch_scores(const MaskJob& job, Each each) {
 
 template <class Each>
 void dispatch(const MaskJob& job, Each each) {
+  if constexpr (Each::kOnHost) {
+    const int64_t values = int64_t{job.mask.batch} * job.mask.height * job.mask.width * 4;
+    if (const MaskBand band{job}; job.for_cpu && !job.deconv.weights) return each.strip(band, job.mask.batch * band.bands(), values);
+    if (const MaskCells cells{job}; job.for_cpu && cells.terms() <= cells.kMostTerms)
+      return each.strip(cells, job.mask.batch * cells.groups(), values * cells.terms());
+  }
   job.scores.type == Type::float16 ? dispatch_scores<Half>(job, each) : dispatch_scores<float>(job, each);
 }
 

@@ -13,7 +13,7 @@ struct Deconv {
 };
 
 struct MaskJob {
-  static constexpr int kRun = 8, kMostTaps = 8;
+  static constexpr int kRun = 8, kMostTaps = 8, kCpuRun = 16, kMostCpuTaps = 4;
 
   Image scores, mask;
   Taps rows, columns;
@@ -24,6 +24,14 @@ struct MaskJob {
   // For an enlargement of two or more with at most kMostTaps on each axis, `columns` may describe runs of
   // kRun pixels instead of single ones, with weights of [run][tap][pixel].
   bool in_runs;
+  // For a CPU's kernels, on FP32 scores. Runs then have kCpuRun pixels and any taps, rows and single columns have at
+  // most kMostCpuTaps, and a deconvolution is not resampled.
+  bool for_cpu;
+
+  FASTSEG_PIXEL void write(int n, int y, int x, int id) const {
+    if (mask.type == Type::uint8) *mask.at<uint8_t>(n, y, x) = static_cast<uint8_t>(id);
+    else *mask.at<int32_t>(n, y, x) = id;
+  }
 };
 
 // A source adds `weight` times the scores of `lanes` classes, from class c on, at one pixel.
@@ -113,14 +121,6 @@ struct MaskPixel {
     return winner;
   }
 
-  FASTSEG_PIXEL void write(int n, int y, int x, int id) const {
-    if (job.mask.type == Type::uint8) {
-      *job.mask.at<uint8_t>(n, y, x) = static_cast<uint8_t>(id);
-    } else {
-      *job.mask.at<int32_t>(n, y, x) = id;
-    }
-  }
-
   FASTSEG_PIXEL void operator()(int n, int y, int index) const {
     const int x = Source::column(job, index);
     if (x >= job.mask.width) return;
@@ -131,7 +131,7 @@ struct MaskPixel {
           Source::add(job, n, top + r, left + s, c, job.rows.weight(y, r) * job.columns.weight(x, s), sum);
     };
     const int winner = best_class(blend, job.per_class ? job.mask.at<uint8_t>(n, y, x) : nullptr);
-    if (!job.per_class) write(n, y, x, winner);
+    if (!job.per_class) job.write(n, y, x, winner);
   }
 };
 

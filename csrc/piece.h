@@ -24,6 +24,7 @@ struct Piece : Place {
 
   template <class Work>
   FASTSEG_PIXEL void pixels(Work work) { work(x, *this); }
+  FASTSEG_PIXEL Piece& whole() { return *this; }
   template <class From>
   FASTSEG_PIXEL Pack<From, N> read(const From* pixel) const { return load<N>(pixel + c); }
   template <class Function, class... From>

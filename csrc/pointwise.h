@@ -11,7 +11,7 @@ struct ViewJob {
   Step read;
   Result out;
 
-  void fill(Strip& strip) const { strip.sample(read, [](float, float value) { return value; }); }
+  FASTSEG_PIXEL void fill(Strip& strip) const { strip.sample(read, [](float, float value) { return value; }); }
 };
 
 template <class Each>
@@ -23,7 +23,7 @@ struct DenseJob {
   Image weights;  // a pixel for each of the input's channels, and then the bias
   Result out;
 
-  void fill(Strip& strip) const {
+  FASTSEG_PIXEL void fill(Strip& strip) const {
     const float* inputs = in.at<float>(strip.n, 0, 0);
     const auto row = [&](int i) { return strip.read(weights.at<float>(0, 0, i)); };
     strip.pixels([&](int, Run& run) {

@@ -2,9 +2,12 @@
 // its result: a Piece in a GPU's layout, a Strip in a CPU's. The patch then applies the epilogue and stores itself.
 //
 //   patch.pixels(f)        calls f(x, run) for each of its pixels, where the run is that pixel's channels
+//   patch.whole()          all of its values as one run
 //   patch.read(pointer)    the channels of a source, from the patch's first on
 //   run.map(f, from...)    sets each value to f(value, from[channel]...). `f` of `pixels` must call it.
 #pragma once
+
+#include <type_traits>
 
 #include "steps.h"
 
@@ -39,11 +42,15 @@ struct Weighted {
   float weight;
   From from;
 
-  FASTSEG_PIXEL float operator[](int i) const { return weight * from[i]; }
+  template <class Index>
+  FASTSEG_PIXEL float operator[](Index i) const { return weight * from[i]; }
 };
 
 template <class From>
 FASTSEG_PIXEL Weighted<From> weighted(float weight, From from) { return {weight, from}; }
+
+template <int Value>
+using Constant = std::integral_constant<int, Value>;
 
 // Calls `take` with up to four indices at a time, so that their loads are in flight together.
 template <class Take>
@@ -65,7 +72,7 @@ struct Sum {
 struct Largest {
   template <class... Terms>
   FASTSEG_PIXEL float operator()(float best, Terms... terms) const {
-    return ((best = (terms > best) | (terms != terms) ? terms : best), ...);
+    return ((best = terms > best ? terms : best, best = terms != terms ? terms : best), ...);
   }
 };
 

@@ -2,8 +2,6 @@
 // strip or for a pixel, and the loops inside are whole vectors.
 #pragma once
 
-#include <utility>
-
 #include "result.h"
 
 namespace fastseg {
@@ -19,8 +17,9 @@ struct Run {
 
   template <class Function, class... From>
   FASTSEG_PIXEL void map(Function function, From... others) {
-    const float* old = std::exchange(from, to);
+    const float* old = from;
     float* out = to;
+    from = to;
     for (int64_t c = 0; c < count; c += kLanes) {
       FASTSEG_LANES
       for (int i = 0; i < kLanes; ++i) out[c + i] = function(old[c + i], others[c + i]...);
@@ -47,7 +46,8 @@ struct Strip : Place {
       Run run{values + i * channels, spare + i * channels, channels};
       work(x + i, run);
     }
-    std::swap(values, spare);
+    float* const written = spare;
+    spare = values, values = written;
   }
   FASTSEG_PIXEL const float* read(const float* pixel) const { return pixel + c; }
   FASTSEG_PIXEL Run whole() const { return {values, values, width * channels}; }
@@ -102,7 +102,8 @@ struct Strip : Place {
 struct FinishStrip {
   const Result& result;
 
-  FASTSEG_PIXEL void operator()(Strip strip) const {
+  template <class Width>
+  FASTSEG_PIXEL void operator()(Width, Strip strip) const {
     for (int s = 0; s < result.steps.count; ++s) strip.apply(result.steps.at[s]);
     strip.write(result.image);
   }
@@ -115,7 +116,7 @@ void in_strips(const Job& job, Each each, int reads = 1) {
     const Image out = job.out.image;
     const int channels = least(out.channels, Strip::kMostChannels), width = most(Strip::kValues / channels, 1);
     const int deep = (out.channels + channels - 1) / channels, across = (out.width + width - 1) / width;
-    const auto work = [=, &job](int index) {
+    const auto work = [=, &job](auto, int index) {
       alignas(64) float buffers[2][Strip::kMostChannels + 9 * Strip::kLanes];  // not a whole number of pages apart
       const int row = index / (deep * across), x = index / deep % across * width, c = index % deep * channels;
       Strip strip{{row / out.height, row % out.height, x, c}, least(width, out.width - x),

@@ -29,11 +29,12 @@ struct WindowJob {
     const auto* line = in.at<typename Patch::Element>(patch.n, rows.first(patch.y), 0);
     const Side down = side(rows, patch.y, dilation_y * in.width * in.pitch);
     const bool tall = rows.count > columns.count;
+    patch.whole().map([](float) { return Maximum ? -INFINITY : 0; });
     patch.pixels([&](int x, auto& run) {
       const Side across = side(columns, x, dilation_x * in.pitch);
       const Side outer = tall ? across : down, inner = tall ? down : across;
       const auto* from = line + columns.first(x) * in.pitch;
-      run.map([](float) { return Maximum ? -INFINITY : 0; });
+      if (outer.taps * inner.taps == 0) run.map(Sum{});
       FASTSEG_ROLLED
       for (int o = 0; o < outer.taps; ++o, from += outer.stride)
         in_fours(patch.share, inner.taps, patch.shares, [&](auto... i) {

@@ -53,11 +53,14 @@ class PreprocessJob:
         offset: int,
         swap_red_and_blue: bool,
         overflow: int,
+        in_rows: bool,
         /,
     ) -> None: ...
 
 class MaskJob:
     run: ClassVar[int]
+    cpu_run: ClassVar[int]
+    most_cpu_taps: ClassVar[int]
     most_taps: ClassVar[int]
     def __init__(
         self,
@@ -70,6 +73,7 @@ class MaskJob:
         per_class: bool,
         threshold: float,
         in_runs: bool,
+        for_cpu: bool,
         /,
     ) -> None: ...
 

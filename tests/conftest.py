@@ -12,6 +12,7 @@ from interpreter import guard_memory
 from simulator import simulate_hopper
 from support import CPU, GPU, SIMULATED, STREET
 
+from fastseg.extension import native
 from fastseg.target import Target
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -53,6 +54,14 @@ def hopper(gpu, monkeypatch):
 @pytest.fixture(params=["cpu", "gpu"])
 def target(request):
     return request.getfixturevalue("gpu") if request.param == "gpu" else CPU
+
+
+@pytest.fixture(params=[128, 256, 512])
+def vectors(request):
+    """The C++ kernels as they run on a CPU whose vectors have at most this many bits."""
+    native.limit_vectors(request.param)
+    yield
+    native.limit_vectors(512)
 
 
 @pytest.fixture(scope="session")

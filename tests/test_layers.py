@@ -1,6 +1,5 @@
 """Pools, norms, resizes and copies in both layouts, against torch and the reference, among NaN neighbours."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import get_args, get_type_hints
@@ -8,12 +7,15 @@ from typing import get_args, get_type_hints
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, GPU
+from one_node import constant, given, launch, noise, poisoned
+from support import CPU, GPU, Net, compiled
+from torch import nn
 
-from fastseg import reference
-from fastseg.backends import Buffer, CpuLayerBackend, LayerBackend, Memory
+from fastseg import FastsegError, reference
+from fastseg.backends import CpuLayerBackend, LayerBackend
 from fastseg.extension import native
 from fastseg.ir import Node, Shape, Step, ops
+from fastseg.target import Trust
 from fastseg.weights import Weights
 
 ON_CPU = CpuLayerBackend(CPU, torch.float32, Weights())
@@ -29,44 +31,6 @@ CHANNELS = (1, 3, 8, 21, 70)
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return BACKENDS[request.param]
-
-
-@pytest.fixture(params=[128, 256, 512])
-def vectors(request):
-    native.limit_vectors(request.param)
-    yield
-    native.limit_vectors(512)
-
-
-def noise(*shape):
-    return torch.randn(shape).half().float()
-
-
-def given(x):
-    """A node that holds its value. Unlike a constant's, its buffer has the backend's precision."""
-    return Node(ops.Identity(), (constant(x),), Shape(*x.shape))
-
-
-def constant(x):
-    return Node(ops.Constant(x), (), Shape(*x.shape))
-
-
-def poisoned(backend, shape, dtype, before=0, after=0, width=None):
-    """A buffer between other channels, and all of those."""
-    width = width or backend.target.pitch(shape.c)
-    size = shape.n, *shape.hw, before + width + after
-    memory = torch.full((math.prod(size) + 32,), torch.nan, dtype=dtype, device=backend.target.device)
-    whole = memory[:-32].view(size)
-    return Buffer(whole[..., before : before + width], shape.c), whole
-
-
-def launch(backend, node, buffers):
-    device = backend.target.device
-    scratch = torch.full((backend.scratch_bytes(node) + 64,), 255, dtype=torch.uint8, device=device)
-    overflow = torch.zeros(1, dtype=torch.int32, device=device)
-    backend.build(node, Memory(buffers, scratch[:-64], overflow))()
-    assert (scratch[-64:] == 255).all()
-    return bool(overflow)
 
 
 def run(backend, node, sliced=False):
@@ -344,3 +308,21 @@ def test_activation(kind, layout, vectors):
     node = Node(ops.Extend("replicate", (0, 0)), (given(x),), Shape(*x.shape), epilogue=(Step(op),))
     expected = reference.apply(op, [x.double()], node.shape).float()
     torch.testing.assert_close(run(BACKENDS[layout], node)[0], expected, rtol=2e-6, atol=3e-7, equal_nan=True)
+
+
+def test_self_check_catches_unpooling_that_gives_zeros(gpu, monkeypatch):
+    pool, unpool = nn.MaxPool2d(3, return_indices=True), nn.MaxUnpool2d(3)
+    model, x = Net(lambda _, x: unpool(*pool(x))), noise(1, 3, 6, 9)
+    assert torch.equal(compiled(model, replace(gpu, trust=Trust()))(x).cpu(), model(x))
+    build = LayerBackend.build
+
+    def broken(backend, node, memory):
+        return (
+            memory.buffers[node].data.zero_
+            if isinstance(node.op, ops.Unpool)
+            else build(backend, node, memory)
+        )
+
+    monkeypatch.setattr(LayerBackend, "build", broken)
+    with pytest.raises(FastsegError, match="unpool is wrong"):
+        compiled(model, replace(gpu, trust=Trust()))(x)

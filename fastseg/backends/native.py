@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastseg import extension
-from fastseg.backends import layouts
+from fastseg.backends import layouts, masks
 from fastseg.backends.base import Backend, Launch, Memory
 from fastseg.backends.layouts import Taps
 from fastseg.extension import native
@@ -74,7 +74,11 @@ class NativeBackend(Backend):
         x, before = node.inputs[0], _picture_size(node)
         size = node.op.size if isinstance(node.op, ops.Normalise) else node.shape.hw
         enlarges, shrinks = min(size[0] // before[0], size[1] // before[1]) >= 2, size < before
-        return describe(node), getattr(x.op, "dtype", None), x.shape.c, size == before, enlarges, shrinks
+        deconvolves = (
+            isinstance(node.op, ops.Mask) and masks.route(node, False, self.weights).deconv is not None
+        )
+        kind = describe(node), getattr(x.op, "dtype", None), x.shape.c, deconvolves
+        return *kind, size == before, enlarges, shrinks
 
     def build(self, node: Node, memory: Memory) -> Launch:
         op, (x,) = node.op, node.inputs
@@ -88,11 +92,9 @@ class NativeBackend(Backend):
             used = (weights.any(2) * torch.arange(1, weights.shape[1] + 1, dtype=torch.int32)).amax(1)
             return native.Taps(address(torch.cat([starts, used])), address(weights), *weights.shape[:2])
 
-        result = memory.buffers[node].data
-        source, out = (
-            extension.image(memory.buffers[x].data, x.shape.c),
-            extension.image(result, result.shape[3]),
-        )
+        frame, result = memory.buffers[x].data, memory.buffers[node].data
+        source, out = extension.image(frame, x.shape.c), extension.image(result, result.shape[3])
+        on_cpu = self.target.card is None and self.dtype == torch.float32
         if isinstance(op, ops.Normalise):
             rows, columns = (
                 table(*Taps.resize(_picture_size(node)[i], op.size[i], op.antialias).banded()) for i in (0, 1)
@@ -113,26 +115,15 @@ class NativeBackend(Backend):
                 offset,
                 op.swap_red_and_blue,
                 overflow,
+                on_cpu and frame.dtype != torch.float32,
             )
         else:
             assert isinstance(op, ops.Mask)
-            down, across = (_mask_taps(node, op, axis) for axis in (0, 1))
-            bands = down.banded(), across.banded(native.MaskJob.run)
-            in_runs = _enlarges(node, op) and all(
-                band.shape[1] <= native.MaskJob.most_taps for _, band in bands
-            )
-            rows, columns = table(*bands[0]), table(*(bands[1] if in_runs else across.banded()))
-            deconv = self._deconv(op.upsample) if isinstance(op.upsample, ops.Deconv) else native.Deconv()
+            way = masks.route(node, on_cpu, self.weights)
+            deconv = self._deconv(way.deconv) if way.deconv else native.Deconv()
+            classes = op.classes, op.threshold is not None, op.threshold or 0
             job = native.MaskJob(
-                source,
-                out,
-                rows,
-                columns,
-                deconv,
-                op.classes,
-                op.threshold is not None,
-                op.threshold or 0,
-                in_runs,
+                source, out, table(*way.rows), table(*way.columns), deconv, *classes, way.in_runs, way.for_cpu
             )
         return Jobs([job], self, tables)
 
@@ -153,19 +144,3 @@ def _picture_size(node: Node) -> tuple[int, int]:
     return (
         node.op.yuv.upright if isinstance(node.op, ops.Normalise) and node.op.yuv else node.inputs[0].shape.hw
     )
-
-
-def _enlarges(node: Node, op: ops.Mask) -> bool:
-    """Whether the mask holds class ids, and has at least two pixels for each stored one on both axes."""
-    twice = all(
-        side >= 2 * coarse for side, coarse in zip(node.shape.hw, node.inputs[0].shape.hw, strict=True)
-    )
-    return twice and op.threshold is None and not isinstance(op.upsample, ops.Deconv)
-
-
-def _mask_taps(node: Node, op: ops.Mask, axis: int) -> Taps:
-    """The model's last resize and the one to the image's size, as one."""
-    to_image = Taps.resize(op.size[axis], node.shape.hw[axis])
-    if isinstance(op.upsample, ops.Resize):
-        return Taps.of(op.upsample, axis, node.inputs[0].shape.hw[axis], op.size[axis]).then(to_image)
-    return to_image

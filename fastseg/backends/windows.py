@@ -9,7 +9,7 @@ from fastseg.ir import ops
 
 
 class Windows(NamedTuple):
-    """Output i takes `used[i]` inputs, `dilation` apart from `first[i]` on, with the first of `weights[i]`."""
+    """Output i takes `used[i]` inputs, `dilation` apart from `first[i]` on, by `weights[i]`."""
 
     first: np.ndarray
     used: np.ndarray
