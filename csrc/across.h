@@ -105,9 +105,12 @@ struct AcrossBlock {
       shared.sums[i] = part;
     });
     team.each(threads, [&](unsigned i) {
-      const float centre = centre_of(i), sum = joined(shared.sums, i, true), times = job.scale(sum), plus = job.shift(sum);
+      const float centre = centre_of(i), sum = joined(shared.sums, i, true);
+      const float times = job.scale(sum), plus = job.shift(sum);
       const bool raised = job.kind == Across::softmax;
-      const auto result = [=](float, float v) { return (raised ? exponential(v - centre) : v - centre) * times + plus; };
+      const auto result = [=](float, float v) {
+        return (raised ? exponential(v - centre) : v - centre) * times + plus;
+      };
       Patch piece = Patch::of(job.out, first + i / sharers, i % sharers * kLanes);
       FASTSEG_ROLLED
       for (; piece.c < job.out.written; piece.c += sharers * kLanes) {

@@ -14,7 +14,7 @@
 // The same code is compiled again for each set of instructions, because a wheel cannot assume its build machine's.
 #if defined(__GNUC__) && defined(__x86_64__)
 #define FASTSEG_FOR(instructions) __attribute__((target(instructions))) FASTSEG_WHOLE
-#define FASTSEG_HAS(instructions) __builtin_cpu_supports(instructions)
+#define FASTSEG_HAS(instructions) (__builtin_cpu_init(), __builtin_cpu_supports(instructions))
 #else
 #define FASTSEG_FOR(instructions)
 #define FASTSEG_HAS(instructions) false
@@ -25,7 +25,8 @@ namespace {
 
 int widest_vector() {
   if (!FASTSEG_HAS("avx2") || !FASTSEG_HAS("fma")) return 128;
-  return FASTSEG_HAS("avx512f") && FASTSEG_HAS("avx512vl") && FASTSEG_HAS("avx512bw") && FASTSEG_HAS("avx512dq") ? 512 : 256;
+  const bool wide = FASTSEG_HAS("avx512f") && FASTSEG_HAS("avx512vl") && FASTSEG_HAS("avx512bw");
+  return wide && FASTSEG_HAS("avx512dq") ? 512 : 256;
 }
 
 int vector_bits = widest_vector();
@@ -85,8 +86,8 @@ struct Loops {
 
   template <class Work, class... Args>
   void vectorised(const Work& work, const Args&... args) const {
-    if (vector_bits == 512) return with_avx512(work, Constant<16>{}, args...);
-    vector_bits == 256 ? with_avx2(work, Constant<8>{}, args...) : plainly(work, Constant<4>{}, args...);
+    if (vector_bits == 512) return with_avx512(work, Fixed<16>{}, args...);
+    vector_bits == 256 ? with_avx2(work, Fixed<8>{}, args...) : plainly(work, Fixed<4>{}, args...);
   }
 
   template <class Work>

@@ -82,7 +82,8 @@ struct StatisticsJob {
       shared.sums[part] = sum, shared.squares[part] = square;
     });
     const auto add_up = [&](int to, int end, int step) {
-      for (int i = to + step; i < end; i += step) shared.sums[to] += shared.sums[i], shared.squares[to] += shared.squares[i];
+      for (int i = to + step; i < end; i += step)
+        shared.sums[to] += shared.sums[i], shared.squares[to] += shared.squares[i];
     };
     team.each(kFan, [&](int i) { add_up(i, parts, kFan); });
     team.each(1, [&](int) { add_up(0, least(parts, kFan), 1); });

@@ -125,7 +125,8 @@ template <class Each>
 void dispatch(const MaskJob& job, Each each) {
   if constexpr (Each::kOnHost) {
     const int64_t values = int64_t{job.mask.batch} * job.mask.height * job.mask.width * 4;
-    if (const MaskBand band{job}; job.for_cpu && !job.deconv.weights) return each.strip(band, job.mask.batch * band.bands(), values);
+    if (const MaskBand band{job}; job.for_cpu && !job.deconv.weights)
+      return each.strip(band, job.mask.batch * band.bands(), values);
     if (const MaskCells cells{job}; job.for_cpu && cells.terms() <= cells.kMostTerms)
       return each.strip(cells, job.mask.batch * cells.groups(), values * cells.terms());
   }

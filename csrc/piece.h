@@ -64,7 +64,7 @@ struct Piece : Place {
     bool fits = true;
     FASTSEG_UNROLL
     for (int i = 0; i < N; ++i) halves.lane[i] = Half(value.lane[i]), fits &= fabsf(value.lane[i]) <= kHalfMax;
-    if (!fits) out.check(INFINITY);
+    if (!fits) out.note_overflow();
     store(out.image.at<Half>(n, y, x) + c, halves);
   }
 };

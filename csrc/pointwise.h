@@ -58,7 +58,8 @@ struct ChannelsItem {
     const From* from = job.in.at<From>(0, 0, pixel) + c;
     To* to = job.out.image.at<To>(0, 0, pixel) + c;
     Pack<From, kLanes> values{};
-    if (c >= 0 && unsigned(c) + kLanes <= channels && reinterpret_cast<uintptr_t>(from) % alignof(decltype(values)) == 0) {
+    const bool aligned = reinterpret_cast<uintptr_t>(from) % alignof(Pack<From, kLanes>) == 0;
+    if (aligned && c >= 0 && unsigned(c) + kLanes <= channels) {
       values = load<kLanes>(from);
     } else {
       FASTSEG_UNROLL
@@ -69,7 +70,7 @@ struct ChannelsItem {
     FASTSEG_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       pack.lane[i] = To(values.lane[i]);
-      if constexpr (sizeof(To) < sizeof(From)) job.out.check(values[i]);
+      if (sizeof(To) < sizeof(From) && !(fabsf(values[i]) <= kHalfMax)) job.out.note_overflow();
     }
     if (has_vectors() && c >= 0 && unsigned(c) + kLanes <= written) return store(to, pack);
     FASTSEG_UNROLL

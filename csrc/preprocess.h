@@ -1,7 +1,7 @@
 // Which kernel preprocesses a frame.
 #pragma once
 
-#include "preprocess_cpu.h"
+#include "preprocess_rows.h"
 
 namespace fastseg {
 
@@ -23,8 +23,9 @@ void dispatch(const PreprocessJob& job, Each each) {
   const bool bytes = job.frame.type == Type::uint8;
   if constexpr (Each::kOnHost) {
     const Output out{job.out, job.out.channels};
-    const auto run = [&](auto rows) { return rows.fits() && (in_strips(rows, each), true); };
-    if (job.in_rows && (bytes ? run(PreprocessRows<uint8_t>{job, out}) : run(PreprocessRows<uint16_t>{job, out}))) return;
+    const auto run = [&](auto rows) { in_strips(rows, each); };
+    if (const PreprocessRows<uint8_t> rows{job, out}; job.in_rows && rows.fits())
+      return bytes ? run(rows) : run(PreprocessRows<uint16_t>{job, out});
   }
   if (job.frame.type == Type::float32) {  // a tensor on its way into the paired layout
     each.pixel(PreprocessPixel<Interleaved<float>, Half, 1>{job}, job.out.batch, job.out.height, job.out.width);

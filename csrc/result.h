@@ -20,8 +20,8 @@ struct Output {
   uintptr_t overflow;  // an int that is set if a value does not fit FP16, or null
 
   FASTSEG_PIXEL int pixels() const { return image.batch * image.height * image.width; }
-  FASTSEG_PIXEL void check(float value) const {
-    if (overflow && !(fabsf(value) <= kHalfMax)) *reinterpret_cast<int*>(overflow) = 1;
+  FASTSEG_PIXEL void note_overflow() const {
+    if (overflow) *reinterpret_cast<int*>(overflow) = 1;
   }
 };
 
@@ -50,7 +50,7 @@ template <class From>
 FASTSEG_PIXEL Weighted<From> weighted(float weight, From from) { return {weight, from}; }
 
 template <int Value>
-using Constant = std::integral_constant<int, Value>;
+using Fixed = std::integral_constant<int, Value>;
 
 // Calls `take` with up to four indices at a time, so that their loads are in flight together.
 template <class Take>

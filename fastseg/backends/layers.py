@@ -48,7 +48,8 @@ class LayerBackend(NativeBackend):
             return None
         sources = tuple((x.shape.c <= 4, not x.inputs) for x in node.sources)  # which settle their layouts
         shares = [_is_shared(*each) for each in _passes(node)]
-        return describe(node), sources, *shares, node.shape.c % 8 == 0
+        whole_vectors = node.shape.c % 8 == getattr(node.op, "start", 0) % 8 == 0
+        return describe(node), sources, *shares, whole_vectors
 
     def build(self, node: Node, memory: Memory) -> Launch:
         site = _Site(node, memory, self.target)
@@ -85,13 +86,11 @@ class LayerBackend(NativeBackend):
 
 
 class CpuLayerBackend(LayerBackend):
-    """Also takes the layers that Triton has on a GPU."""
+    """For FP32. It also takes the layers that Triton has on a GPU."""
 
     handles = (*LayerBackend.handles, ops.Identity, ops.Resize, ops.Crop, ops.Mean, ops.Gate)
 
     def refusal(self, node: Node) -> str | None:
-        if self.dtype != torch.float32:
-            return "the CPU's kernels are for FP32"
         if isinstance(node.op, ops.AcrossChannels) and node.shape.c > native.AcrossJob.most_channels_on_cpu:
             return f"the kernel takes at most {native.AcrossJob.most_channels_on_cpu:,} channels"
         return super().refusal(node)

@@ -29,7 +29,9 @@ class Backends:
     def __init__(
         self, target: Target, dtype: torch.dtype, weights: Weights, timed: Mapping[str, Sequence[int]]
     ) -> None:
-        kinds: list[type[Backend]] = [NativeBackend, LayerBackend if target.card else CpuLayerBackend]
+        kinds: list[type[Backend]] = [NativeBackend]
+        if target.card or dtype == torch.float32:
+            kinds.append(LayerBackend if target.card else CpuLayerBackend)
         if target.card is None:
             kinds.append(CpuBackend)
         else:
@@ -63,7 +65,5 @@ class Backends:
                     return Choice(backend, failure)
                 failure = cause
                 self.failures.setdefault(cause, node.name)
-        ours = isinstance(node.op, NativeBackend.handles + LayerBackend.handles) and not isinstance(
-            node.op, ops.MaxPool
-        )
+        ours = isinstance(node.op, NativeBackend.handles)
         return Choice(self._pytorch, failure or (None if ours else self._target.triton_problem) or refusal)

@@ -52,7 +52,7 @@ struct PreprocessRows {
         for (int i = 0; i < cells; ++i)
           us[2 * i] = us[2 * i + 1] = chroma[step * i], vs[2 * i] = vs[2 * i + 1] = chroma[step * i + to_v];
       };
-      yuv.interleaved ? repeat(Constant<2>{}, 1) : repeat(Constant<1>{}, yuv.to_v());
+      yuv.interleaved ? repeat(Fixed<2>{}, 1) : repeat(Fixed<1>{}, yuv.to_v());
       for (int x = 2 * cells; x < width; ++x) {  // an odd picture whose chroma is rounded down
         const T* last = yuv.chroma(samples, row, left + x);
         us[x] = last[0], vs[x] = last[yuv.to_v()];
@@ -82,7 +82,8 @@ struct PreprocessRows {
       const float* from = line + (taps.first(x) - left) * channels;
       Lanes<float, 4> sum;
       if (Count == 1) sum.read(from);
-      else for (int s = 0; s < (Count ? Count : taps.count); ++s) values.read(from + s * channels), sum.add(taps.weight(x, s), values);
+      for (int s = 0; Count != 1 && s < (Count ? Count : taps.count); ++s)
+        values.read(from + s * channels), sum.add(taps.weight(x, s), values);
       if (swap) sum.swap_first_and_third();
       sum.scale(gain, offset), sum.write(to);
     }
@@ -95,7 +96,8 @@ struct PreprocessRows {
       alignas(64) float line[4 * kMostPixels + 4];
       const int stop = least(x + step, end), left = job.columns.first(x) & ~1;
       const int width = job.columns.first(stop - 1) + count - left;
-      job.yuv.height ? blend_decoded_rows(strip.n, strip.y, left, width, line) : blend_rows(strip.n, strip.y, left, width, line);
+      if (job.yuv.height) blend_decoded_rows(strip.n, strip.y, left, width, line);
+      else blend_rows(strip.n, strip.y, left, width, line);
       float* to = strip.values + (x - strip.x) * strip.channels;
       if (count == 1) blend_columns<1>(line, left, x, stop, to);
       else count == 2 ? blend_columns<2>(line, left, x, stop, to) : blend_columns<0>(line, left, x, stop, to);

@@ -182,7 +182,7 @@ struct MaskBand {
     const int n = index / bands(), y = index % bands() * kRows;
     Tile tile{y, 0, least(kRows, job.mask.height - y)};
     place_rows(tile, n);
-    if (job.per_class) std::memset(job.mask.at<uint8_t>(n, y, 0), 0, size_t{1} * tile.height * job.mask.width * job.classes);
+    if (job.per_class) std::memset(job.mask.at<uint8_t>(n, y, 0), 0, tile.height * job.mask.width * job.classes);
     for (int likely = 0; tile.x < job.mask.width; tile.x += kRun) {
       place_columns(tile);
       if (job.per_class) flags<Width::value>(tile, n);
