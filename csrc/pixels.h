@@ -133,7 +133,13 @@ FASTSEG_PIXEL Pack<T, N> load(const T* from) {
 template <class T, int N>
 FASTSEG_PIXEL void store(T* to, const Pack<T, N>& pack) {
 #ifdef __CUDA_ARCH__
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  if constexpr (sizeof pack == sizeof(uint4)) {  // nvcc splits a plain store if other stores lie beside it
+    uint4 words;
+    memcpy(&words, &pack, sizeof words);
+    __stwb(reinterpret_cast<uint4*>(to), words);
+  } else {
+    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  }
 #else
   std::memcpy(to, &pack, sizeof pack);
 #endif

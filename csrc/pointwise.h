@@ -67,11 +67,10 @@ struct ChannelsItem {
         if (unsigned(c + i) < channels) values.lane[i] = from[i];
     }
     Pack<To, kLanes> pack;
+    bool fits = true;
     FASTSEG_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      pack.lane[i] = To(values.lane[i]);
-      if (sizeof(To) < sizeof(From) && !(fabsf(values[i]) <= kHalfMax)) job.out.note_overflow();
-    }
+    for (int i = 0; i < kLanes; ++i) pack.lane[i] = To(values.lane[i]), fits &= fabsf(values[i]) <= kHalfMax;
+    if (sizeof(To) < sizeof(From) && !fits) job.out.note_overflow();
     if (has_vectors() && c >= 0 && unsigned(c) + kLanes <= written) return store(to, pack);
     FASTSEG_UNROLL
     for (int i = 0; i < kLanes; ++i)

@@ -5,6 +5,7 @@ import math
 import torch
 
 from fastseg.backends import Buffer, Memory
+from fastseg.engine.buffers import SPARE_BYTES
 from fastseg.ir import Node, Shape, ops
 
 
@@ -25,8 +26,9 @@ def poisoned(backend, shape, dtype, before=0, after=0, width=None):
     """A buffer between other channels, and all of those."""
     width = width or backend.target.pitch(shape.c)
     size = shape.n, *shape.hw, before + width + after
-    memory = torch.full((math.prod(size) + 32,), torch.nan, dtype=dtype, device=backend.target.device)
-    whole = memory[:-32].view(size)
+    spare = SPARE_BYTES // dtype.itemsize
+    memory = torch.full((math.prod(size) + spare,), torch.nan, dtype=dtype, device=backend.target.device)
+    whole = memory[:-spare].view(size)
     return Buffer(whole[..., before : before + width], shape.c), whole
 
 

@@ -286,6 +286,8 @@ def test_result_past_fp16_sets_the_flag():
     steps = (Step(ops.Mul(), constant(torch.tensor([1.0] * 8 + [7e4]).view(1, 9, 1, 1))),)
     node = Node(ops.Extend("replicate", (0, 0)), (given(x),), Shape(*x.shape), epilogue=steps)
     assert run(BACKENDS["gpu, fp16"], node)[0].isinf().any()
+    copy = Node(ops.Channels(), (steps[0].operand,), Shape(1, 9, 1, 1))
+    assert run(BACKENDS["gpu, fp16"], copy)[0].isinf().any()
 
 
 def test_limits_are_refused(backend):
