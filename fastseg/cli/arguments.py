@@ -26,6 +26,10 @@ def size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def tile(text: str) -> tuple[int, int]:
+    return (count(text),) * 2 if text.isdecimal() else size(text)
+
+
 def numbers(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
@@ -45,6 +49,10 @@ def count(text: str) -> int:
     if not re.fullmatch(r"[1-9]\d*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return [count(part) for part in names(text)]
 
 
 def seconds(text: str) -> float:
@@ -121,6 +129,9 @@ def add_run(command: argparse.ArgumentParser) -> None:
     add(
         "--threshold", type=probability, help="a mask for each class, set where its probability is above this"
     )
+    add = command.add_argument_group("large images").add_argument
+    add("--tile", type=tile, metavar="N|HxW", help="run each frame as tiles of this size, and blend them")
+    add("--overlap", type=int, metavar="N", help="pixels that neighbouring tiles share (default: 64)")
     add = command.add_argument_group("reading, for each input").add_argument
     add("--frames", type=count, metavar="N", help="stop after this many results")
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this much of the input")
@@ -146,7 +157,7 @@ def parser() -> Parser:
     add(
         "--model",
         default="fcn_resnet50",
-        help="fcn_resnet50 (the default) or fcn_resnet101, both trained on COCO; a "
+        help="a built-in name, such as fcn_resnet50 (the default, trained on COCO), fcn8s_vgg16 or pan; a "
         "segmentation_models_pytorch folder or hub id; a .pt2 file; or module:callable",
     )
     add(
@@ -164,6 +175,20 @@ def parser() -> Parser:
     add("--backend", choices=["auto", "torch"], default="auto", help="torch runs the whole model in PyTorch")
     add("--strict", action="store_true", help="fail instead of falling back to a slower backend")
     add("--tune", action="store_true", help=TUNE)
+    add = model.add_argument_group("the shape of a built-in model").add_argument
+    add("--num-classes", type=count, metavar="N", help="default: as in --weights, else the model's own")
+    add("--encoder", metavar="NAME", help="for pan, unet and the like (default: resnet34)")
+    add(
+        "--encoder-weights",
+        metavar="NAME",
+        help="the encoder's pretraining, such as imagenet (default: none)",
+    )
+    add(
+        "--decoder-channels",
+        type=counts,
+        metavar="N",
+        help="the decoder's width; for a unet, five: N,N,N,N,N",
+    )
     add = model.add_argument_group("preprocessing, over the model's fastseg.json").add_argument
     add("--size", type=size, metavar="HxW", help="the network's size (default: the video's, or 512x512)")
     add("--mean", type=numbers, metavar="R,G,B", help="default: ImageNet's")
