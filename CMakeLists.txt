@@ -48,6 +48,8 @@ function(add_convolutions set)
   set_target_properties(${set} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(${set} PRIVATE FASTSEG_SET=${set})
   target_compile_options(${set} PRIVATE -O2 -ffp-contract=fast -fno-trapping-math -fopenmp-simd ${ARGN})
+  # On ARM, GCC's early scheduling pushes the sums out of the registers.
+  target_compile_options(${set} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_link_libraries(_native PRIVATE ${set})
 endfunction()
 

@@ -10,7 +10,7 @@ import pytest
 from support import ROOT
 
 FLAGS = "-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-TESTS = ["test_cpu_conv.py", "test_kernels.py", "test_segment.py", "test_yuv.py"]
+TESTS = ["test_cpu_conv.py", "test_layers.py", "test_ends.py", "test_segment.py", "test_yuv.py"]
 
 
 @pytest.mark.exhaustive
@@ -24,9 +24,9 @@ def test_the_cpu_kernels_under_sanitizers(tmp_path):
     package, build = tmp_path / "fastseg", tmp_path / "build"
     shutil.copytree(ROOT / "fastseg", package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     options = {
-        "CMAKE_BUILD_TYPE": "Sanitized",
+        "CMAKE_BUILD_TYPE": "Debug",
         "CMAKE_CXX_COMPILER": "g++",
-        "CMAKE_CXX_FLAGS": f"-O1 {FLAGS}",
+        "CMAKE_CXX_FLAGS_DEBUG": FLAGS,
         "CMAKE_LIBRARY_OUTPUT_DIRECTORY": package,
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),

@@ -1,9 +1,9 @@
 // Direct convolution, as a matrix product whose rows are read from the input through a table of addresses.
 #pragma once
 
+#include "addresses.h"
 #include "finish.h"
 #include "products.h"
-#include "windows.h"
 
 namespace fastseg::cpu {
 namespace {
@@ -50,7 +50,8 @@ class Direct {
         for (int k = 0; k < windows.length; k += piece, adds = true) {
           const int runs = least(together, windows.runs - run), length = least(piece, windows.length - k);
           const int size = runs * length * panel.width;
-          Product product{windows.table + run * windows.stride, windows.stride, channel + k, runs, length, weights, sums_, adds};
+          Product product{
+              windows.table + run * windows.stride, windows.stride, channel + k, runs, length, weights, sums_, adds};
           weights += size;
           product.next_weights = {weights, size, int64_t{parts(pixels_, kRows)} * runs * length};
           product.next_inputs.address = reinterpret_cast<uintptr_t>(sums_);
@@ -62,11 +63,14 @@ class Direct {
           const Patch* waiting = patches_;
           for (int first = 0, stored = 0; first < pixels_; first += stride) {
             const int end = least(first + stride, pixels_);
-            if (new_inputs && last_run) windows.fetch_after(first, end - first, 2 * stride, channel + k, depthwise_ ? panel.width : length);
+            if (new_inputs && last_run)
+              windows.fetch_after(first, end - first, 2 * stride, channel + k, depthwise_ ? panel.width : length);
             if (last) finish.fetch(ending, first + 2 * (stride - kRows), end - first);
-            if (last || !adds || runs > 1 || !windows.only_padding(run, first, end)) multiply(product, first, end, panel.width, depthwise_);
+            if (last || !adds || runs > 1 || !windows.only_padding(run, first, end))
+              multiply(product, first, end, panel.width, depthwise_);
             // A patch is finished while its sums are in the nearest cache.
-            for (; last && !product.ending && stored < end && stored + waiting->area() <= end; stored += waiting++->area())
+            for (; last && !product.ending && stored < end && stored + waiting->area() <= end;
+                 stored += waiting++->area())
               finish(*waiting, sums_ + int64_t{stored} * panel.width, waiting->columns.count);
           }
         }

@@ -18,9 +18,8 @@ template <int Vectors>
 FASTSEG_APART void combine(const Step step, const Patch patch, float* sums, int pitch, int channel) {
   const Image& in = step.operand;
   const int n = least(patch.n, in.batch - 1), top = patch.rows.first + step.top, left = patch.columns.first + step.left;
-  const auto read = [&](const float* pixel, int c) FASTSEG_INLINE {
-    return step.one_channel ? spread(*pixel) : get(pixel + channel + c);
-  };
+  const auto read = [&](const float* pixel, int c)
+                        FASTSEG_INLINE { return step.one_channel ? spread(*pixel) : get(pixel + channel + c); };
   const auto apply = [&](int row, int column, auto operand) FASTSEG_INLINE {
     float* values = sums + (row * pitch + column) * Vectors * kLanes;
     each<Vectors>([&](int, int c) FASTSEG_INLINE {
@@ -28,8 +27,8 @@ FASTSEG_APART void combine(const Step step, const Patch patch, float* sums, int 
       put(values + c, step.operation == Operation::add ? value + other : value * other);
     });
   };
-  const auto nearest = [&](int i, float scale, int size) FASTSEG_INLINE {
-    return step.sampling == Sampling::crop ? i : least(static_cast<int>((i + step.centre) * scale), size - 1);
+  const auto place = [&](int i, float scale, int size) FASTSEG_INLINE {
+    return step.sampling == Sampling::crop ? i : nearest(i, scale, step.centre, size);
   };
   // A few columns at a time, whose places serve every row.
   constexpr int kColumns = 12;
@@ -40,9 +39,10 @@ FASTSEG_APART void combine(const Step step, const Patch patch, float* sums, int 
     for (int i = 0, x = left + first * patch.columns.step; i < count; ++i, x += patch.columns.step) {
       if (step.sampling == Sampling::bilinear) {
         const Neighbours columns(x, step.step_x, step.centre, in.width);
-        lefts[i] = int64_t{columns.first} * in.pitch, rights[i] = int64_t{columns.second} * in.pitch, weights[i] = columns.weight;
+        lefts[i] = int64_t{columns.first} * in.pitch, rights[i] = int64_t{columns.second} * in.pitch,
+        weights[i] = columns.weight;
       } else {
-        const int source = nearest(x, step.step_x, in.width);
+        const int source = place(x, step.step_x, in.width);
         lefts[i] = in.has(0, source) ? int64_t{source} * in.pitch : -1;
       }
     }
@@ -59,10 +59,11 @@ FASTSEG_APART void combine(const Step step, const Patch patch, float* sums, int 
           });
         }
       } else {
-        const int source = nearest(y, step.step_y, in.height);
+        const int source = place(y, step.step_y, in.height);
         const float* line = in.has(source, 0) ? in.at<float>(n, source, 0) : nullptr;
         for (int i = 0; i < count; ++i)
-          apply(row, first + i, [&](int c) FASTSEG_INLINE { return line && lefts[i] >= 0 ? read(line + lefts[i], c) : Vector{}; });
+          apply(row, first + i,
+                [&](int c) FASTSEG_INLINE { return line && lefts[i] >= 0 ? read(line + lefts[i], c) : Vector{}; });
       }
     }
   }

@@ -21,8 +21,10 @@ class Finish {
   // `sums` holds the patch in rows of `pitch` pixels, and is overwritten.
   FASTSEG_APART void operator()(Patch patch, float* sums, int pitch) const {
     if (phased_) {
-      sums += place(patch.rows, job_.rows.phases, panel_.group / job_.columns.phases.count, result_.out.height) * pitch * panel_.width;
-      sums += place(patch.columns, job_.columns.phases, panel_.group % job_.columns.phases.count, result_.out.width) * panel_.width;
+      sums += place(patch.rows, job_.rows.phases, panel_.group / job_.columns.phases.count, result_.out.height) *
+              pitch * panel_.width;
+      sums += place(patch.columns, job_.columns.phases, panel_.group % job_.columns.phases.count, result_.out.width) *
+              panel_.width;
       if (patch.rows.count <= 0 || patch.columns.count <= 0) return;
     }
     with_constant<kVectors>(panel_.width / kLanes, [&](auto vectors) FASTSEG_INLINE {
@@ -39,15 +41,22 @@ class Finish {
   FASTSEG_PIXEL Ending ending(int n, int y, int x, int64_t step) const {
     const int64_t pixel = n * result_.image_stride + y * result_.row_stride + int64_t{x} * result_.out.pitch;
     const float* skip = result_.skip.data ? result_.skip.at<float>(n, y, x) + channel_ : nullptr;
-    return {reinterpret_cast<float*>(result_.out.data) + pixel + channel_, bias_, skip, step * result_.out.pitch,
-            step * result_.skip.pitch, result_.low, result_.high, panel_.channels};
+    return {reinterpret_cast<float*>(result_.out.data) + pixel + channel_,
+            bias_,
+            skip,
+            step * result_.out.pitch,
+            step * result_.skip.pitch,
+            result_.low,
+            result_.high,
+            panel_.channels};
   }
 
   // Asks for the memory that finishing some pixels will touch.
   FASTSEG_PIXEL void fetch(const Ending& ending, int first, int count) const {
     if (phased_ || pooled_) return;
     fetch_pixels(ending.out, ending.out_step, first, count, panel_.width);
-    if (ending.skip && ending.skip != ending.out) fetch_pixels(ending.skip, ending.skip_step, first, count, panel_.width);
+    if (ending.skip && ending.skip != ending.out)
+      fetch_pixels(ending.skip, ending.skip_step, first, count, panel_.width);
   }
 
   FASTSEG_PIXEL void fetch_rows(const Patch& patch, int first, int every) const {
@@ -75,7 +84,8 @@ class Finish {
       end.bias = bias;
       for (int i = 0; i < columns.count; ++i) {
         Vector values[Vectors];
-        each<Vectors>([&](int v, int c) FASTSEG_INLINE { values[v] = get(sums + (row * pitch + i) * Vectors * kLanes + c); });
+        each<Vectors>([&](int v, int c)
+                          FASTSEG_INLINE { values[v] = get(sums + (row * pitch + i) * Vectors * kLanes + c); });
         end.store(i, values);
       }
     }
@@ -114,7 +124,8 @@ class Finish {
       each<Vectors>([&](int v, int c) FASTSEG_INLINE { put(pixel + c, get(pixel + c) + bias[v]); });
     for (int s = 0; s < result_.step_count; ++s) {
       const Step& step = result_.steps[s];
-      step.has_operand() ? combine<Vectors>(step, patch, sums, pitch, channel_) : activate(step.activation(), sums, count);
+      step.has_operand() ? combine<Vectors>(step, patch, sums, pitch, channel_)
+                         : activate(step.activation(), sums, count);
     }
   }
 

@@ -61,8 +61,10 @@ struct Layout {
 
   explicit Layout(const Convolution& job)
       : job(job),
-        rows{job.rows, job.method == Method::winograd && !pools(job.rows) ? job.terms[0].down.dilation : 1, job.result.out.height},
-        columns{job.columns, job.method == Method::winograd && !pools(job.rows) ? job.terms[0].across.dilation : 1, job.result.out.width},
+        rows{job.rows, job.method == Method::winograd && !pools(job.rows) ? job.terms[0].down.dilation : 1,
+             job.result.out.height},
+        columns{job.columns, job.method == Method::winograd && !pools(job.rows) ? job.terms[0].across.dilation : 1,
+                job.result.out.width},
         down(rows.count()),
         across(columns.count()),
         patches(job.result.out.batch * down * across),
@@ -88,7 +90,8 @@ struct Layout {
   Panel panel(int index) const {
     const int group = index / panels_in_group, first = index % panels_in_group * kPanel;
     const int channels = least(kPanel, job.filters.channels - first);
-    return {group, first, channels, whole(channels, kLanes), int64_t{group} * whole(job.filters.channels, kLanes) + first};
+    return {group, first, channels, whole(channels, kLanes),
+            int64_t{group} * whole(job.filters.channels, kLanes) + first};
   }
 };
 

@@ -34,7 +34,7 @@ struct Ending {
       if (skip) value += get(skip + pixel * skip_step + c);
       value = bounded(value, spread(low), spread(high));
       float* to = out + pixel * out_step + c;
-      v + 1 < Vectors || channels == Vectors * kLanes ? put(to, value) : put_first(to, value, channels - c);
+      v + 1 < Vectors || channels == Vectors* kLanes ? put(to, value) : put_first(to, value, channels - c);
     }
   }
 };
@@ -89,7 +89,8 @@ FASTSEG_APART void multiply(Product& product, int first, int end) {
   for (; first < end; first += Rows) {
     Registers<Rows, Vectors> sums, odd;
     const float* const earlier = product.sums + int64_t{first} * kWidth;
-    if (product.adds) sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum = get(earlier + row * kWidth + c); });
+    if (product.adds)
+      sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum = get(earlier + row * kWidth + c); });
     const float* weights = product.weights;
     const float* const* table = product.table + first;
     for (int run = product.runs; run > 0; --run, table += product.table_stride) {
@@ -103,7 +104,8 @@ FASTSEG_APART void multiply(Product& product, int first, int end) {
       };
       int64_t k = -product.length;
       if (k & 1) add(sums, k++);
-      for (; k; k += 2) next_weights.advance(kLines), add(sums, k), next_inputs.advance(1), add(kTwice ? odd : sums, k + 1);
+      for (; k; k += 2)
+        next_weights.advance(kLines), add(sums, k), next_inputs.advance(1), add(kTwice ? odd : sums, k + 1);
     }
     if (kTwice) sums.each([&](Vector& sum, int row, int) FASTSEG_INLINE { sum += odd.at[row][0]; });
     sums.store(product, first, end);
@@ -119,7 +121,8 @@ FASTSEG_APART void multiply_lanes(const Product& product, int first, int end) {
     const float* weights = product.weights;
     const float* const* table = product.table + first;
     for (int run = product.runs; run > 0; --run, table += product.table_stride, weights += Vectors * kLanes)
-      sums.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum += get(table[row] + product.offset + c) * get(weights + c); });
+      sums.each([&](Vector& sum, int row, int c)
+                    FASTSEG_INLINE { sum += get(table[row] + product.offset + c) * get(weights + c); });
     sums.store(product, first, end);
   }
 }
@@ -131,7 +134,9 @@ FASTSEG_PIXEL void multiply(Product& product, int first, int end, int width, boo
     const int rest = (end - first) % kRows;
     if (rest == 0 || rest == kRows - 1) return multiply<kRows, vectors.value>(product, first, end);
     multiply<kRows, vectors.value>(product, first, end - rest);
-    with_constant<3>(least(rest, 3), [&](auto size) FASTSEG_INLINE { multiply<1 << (size.value - 1), vectors.value>(product, end - rest, end); });
+    with_constant<3>(least(rest, 3), [&](auto size) FASTSEG_INLINE {
+      multiply<1 << (size.value - 1), vectors.value>(product, end - rest, end);
+    });
   });
 }
 

@@ -12,7 +12,9 @@ struct Tiling {
   int side, spacing;
 
   int count(int sums) const { return interleaved(sums, side, spacing); }
-  int next(int first) const { return spacing > 1 && (first + 1) % spacing ? first + 1 : first + 1 + (side - 1) * spacing; }
+  int next(int first) const {
+    return spacing > 1 && (first + 1) % spacing ? first + 1 : first + 1 + (side - 1) * spacing;
+  }
   int covered(int sums) const { return whole(sums, side * spacing); }
   int read(int sums) const { return covered(sums) + (kSide - side) * spacing; }
 };
@@ -27,12 +29,14 @@ class Tiles {
         slab(least(layout.job.share.slab, whole(depth, kLanes))),
         down(tiling(term_.down, layout.rows)),
         across(tiling(term_.across, layout.columns)),
-        room(whole(layout.job.share.patches * down.count(layout.rows.longest()) * across.count(layout.columns.longest()), 2)),
+        room(whole(
+            layout.job.share.patches * down.count(layout.rows.longest()) * across.count(layout.columns.longest()), 2)),
         stride(unaliased(room * slab)),
         inputs(scratch.take<float>(kPositions * stride)),
         zeros_(scratch.take<float>(slab)),
         folded_(scratch.take<float>(
-            fold_ > 1 ? down.read(layout.rows.longest()) * across.read(layout.columns.longest()) * depth + kLanes : 0)) {}
+            fold_ > 1 ? down.read(layout.rows.longest()) * across.read(layout.columns.longest()) * depth + kLanes
+                      : 0)) {}
 
   // Fills `inputs` with `length` channels of each tile, and returns the number of tiles.
   FASTSEG_APART int transform(const Patch* patches, int count, int channel, int length) const {
@@ -47,8 +51,11 @@ class Tiles {
       for (int row = 0; row < rows.count; row = down.next(row)) {
         for (int column = 0; column < columns.count; column = across.next(column)) {
           float* to = inputs + tiles++ * slab;
-          if (fold_ == 1) transform_at(n, top + row * rows.step, left + column * columns.step, channel, length, to);
-          else transform_inside(folded_ + (row * width + column) * depth, down.spacing * width * depth, across.spacing * depth, length, to);
+          if (fold_ == 1)
+            transform_at(n, top + row * rows.step, left + column * columns.step, channel, length, to);
+          else
+            transform_inside(folded_ + (row * width + column) * depth, down.spacing * width * depth,
+                             across.spacing * depth, length, to);
         }
       }
     }
@@ -62,7 +69,8 @@ class Tiles {
     const int left = most(patch.columns.first - term_.across.padding + shared * step, 0);
     for (int row = part; row < patch.rows.count + shared; row += kSide) {
       const int y = patch.rows.first - term_.down.padding + row * term_.down.dilation;
-      if (in.has(y, left)) fetch_pixels(in.at<float>(patch.n, y, left), int64_t{step} * in.pitch, 0, patch.columns.count, depth);
+      if (in.has(y, left))
+        fetch_pixels(in.at<float>(patch.n, y, left), int64_t{step} * in.pitch, 0, patch.columns.count, depth);
     }
   }
 
@@ -76,7 +84,8 @@ class Tiles {
     const int rows = term_.down.dilation, columns = term_.across.dilation;
     if (in.has(top, left) && in.has(top + (kSide - 1) * rows, left + (kSide - 1) * columns)) {
       const int64_t pitch = in.pitch;
-      return transform_inside(in.at<float>(n, top, left) + channel, rows * pitch * in.width, columns * pitch, length, to);
+      return transform_inside(in.at<float>(n, top, left) + channel, rows * pitch * in.width, columns * pitch, length,
+                              to);
     }
     const float* pixels[kSide][kSide];
     for (int i = 0, y = top; i < kSide; ++i, y += rows)
@@ -101,7 +110,8 @@ class Tiles {
         if (one_vector && in.has(y, x) && in.has(y + 1, x + 1)) {
           const float* from = in.at<float>(n, y, x);
           const int count = least((left + width * step - 1 - x), in.width - 2 - x) / step + 1;
-          for (int i = 0; i < count; ++i, from += step * channels, to += 2 * run) put(to, get(from)), put(to + run, get(from + line));
+          for (int i = 0; i < count; ++i, from += step * channels, to += 2 * run)
+            put(to, get(from)), put(to + run, get(from + line));
           x += (count - 1) * step;
           continue;
         }

@@ -8,7 +8,8 @@ namespace fastseg::cpu {
 namespace {
 
 constexpr int kSide = 6, kPositions = kSide * kSide;
-// Exact in binary, and near to each other's inverse, which keeps the rounding small. kernels/cpu_weights.py has them too.
+// Exact in binary, and near to each other's inverse, which keeps the rounding small. kernels/cpu_weights.py has them
+// too.
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
 
 // Room for a position's matrix. An odd number of lines puts the 36 of them in different sets of the cache.

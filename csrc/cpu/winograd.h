@@ -19,13 +19,15 @@ class Winograd {
         patches_(scratch.take<Patch>(job_.share.patches)),
         next_patches_(scratch.take<Patch>(job_.share.patches)),
         table_(scratch.take<const float*>(tiles_.room)),
-        sums_(scratch.take<float>(tiles_.down.covered(layout.rows.longest()) * tiles_.across.covered(layout.columns.longest()) * kPanel)),
+        sums_(scratch.take<float>(tiles_.down.covered(layout.rows.longest()) *
+                                  tiles_.across.covered(layout.columns.longest()) * kPanel)),
         products_(scratch.take<float>(kPositions * stride_ * (in_slabs_ ? job_.share.panels : 1))) {}
 
   void run(int share) {
     count_ = layout_.list(share, patches_);
     // Deeper tiles would leave the cache before their turn.
-    next_count_ = job_.fold == 1 && job_.filters.groups == 1 && tiles_.depth <= 256 ? layout_.list(share + 1, next_patches_) : 0;
+    next_count_ =
+        job_.fold == 1 && job_.filters.groups == 1 && tiles_.depth <= 256 ? layout_.list(share + 1, next_patches_) : 0;
     for (int i = 0; i < tiles_.room; ++i) table_[i] = tiles_.inputs + i * tiles_.slab;
     const int first = layout_.first_panel(share), end = layout_.end_panel(share);
     for (int k = 0; k < tiles_.depth; k += tiles_.slab) {
@@ -50,11 +52,14 @@ class Winograd {
   // While one position is multiplied, the next one's weights and inputs arrive. There are six products for each
   // tile, and with each goes a sixth of the pixels that the transforms will touch: `fetch(patch, part)`.
   template <class Fetch>
-  FASTSEG_PIXEL void multiply_positions(const Panel& panel, int rows, int k, int length, float* products, Fetch fetch) const {
+  FASTSEG_PIXEL void multiply_positions(const Panel& panel, int rows, int k, int length, float* products,
+                                        Fetch fetch) const {
     const int64_t weight_stride = int64_t{tiles_.depth} * panel.width, inputs = parts(rows, kRows) * length;
-    const float* weights = reinterpret_cast<const float*>(job_.filters.weights) + panel.before * kPositions * tiles_.depth + k * panel.width;
+    const float* weights = reinterpret_cast<const float*>(job_.filters.weights) +
+                           panel.before * kPositions * tiles_.depth + k * panel.width;
     Product product{table_, 0, 0, 1, length, weights, products, k > 0};
-    const Ahead next_weights(weights, length * panel.width, inputs), next_inputs(tiles_.inputs, rows * tiles_.slab, inputs);
+    const Ahead next_weights(weights, length * panel.width, inputs),
+        next_inputs(tiles_.inputs, rows * tiles_.slab, inputs);
     for (int position = 0, turn = 0, wait = 0; position < kPositions; ++position) {
       product.offset = position * tiles_.stride, product.weights = weights + position * weight_stride;
       product.sums = products + position * stride_;

@@ -12,7 +12,8 @@ class Windows {
  public:
   Windows(const Term& term, bool joins, int pixels, Scratch& scratch)
       : term_(term),
-        taps_(joins && term.depth <= 16 && term.depth == term.in.pitch && term.across.dilation == 1 ? term.across.taps : 1),
+        taps_(joins && term.depth <= 16 && term.depth == term.in.pitch && term.across.dilation == 1 ? term.across.taps
+                                                                                                    : 1),
         runs(term.down.taps * term.across.taps / taps_),
         length(taps_ * term.depth),
         stride(pixels + kRows),
@@ -27,13 +28,16 @@ class Windows {
     const int runs_in_row = across.taps / taps_;
     float* edge = edges_;
     for (int run = 0; run < runs; ++run) {
-      const int top = run / runs_in_row * down.dilation - down.padding, left = run % runs_in_row * across.dilation - across.padding;
+      const int top = run / runs_in_row * down.dilation - down.padding,
+                left = run % runs_in_row * across.dilation - across.padding;
       const float** entry = table + run * stride;
       for (const Patch* patch = patches; patch < patches + count; ++patch) {
         // The pixels from `begin` to `end` of each row have their whole run inside the input.
         const int columns = patch->columns.count, x = patch->columns.first * across.stride + left;
         const int begin = x < 0 ? least(parts(-x, across.stride), columns) : 0, room = in.width - taps_ - x;
-        const int end = room >= (columns - 1) * across.stride ? columns : room < 0 ? begin : most(room / across.stride + 1, begin);
+        const int end = room >= (columns - 1) * across.stride ? columns
+                        : room < 0                            ? begin
+                                                              : most(room / across.stride + 1, begin);
         for (int row = 0; row < patch->rows.count; ++row, entry += columns) {
           const int y = (patch->rows.first + row) * down.stride + top;
           if (!in.has(y, 0)) {
@@ -64,8 +68,10 @@ class Windows {
     const int64_t pixel = sizeof(float) * term_.in.pitch, step = term_.across.stride;
     uintptr_t line = reinterpret_cast<uintptr_t>(last_tap + channel) + lead * step * pixel;
     for (int row = 0; row < least(term_.down.stride, term_.down.taps); ++row, line -= pixel * term_.in.width) {
-      if (count >= term_.in.pitch && term_.across.taps >= step) fetch(line, pixels * step * term_.in.pitch);
-      else for (int i = 0; i < pixels * step; i += term_.across.taps > 1 ? 1 : step) fetch(line + i * pixel, count);
+      if (count >= term_.in.pitch && term_.across.taps >= step)
+        fetch(line, pixels * step * term_.in.pitch);
+      else
+        for (int i = 0; i<pixels * step; i += term_.across.taps> 1 ? 1 : step) fetch(line + i * pixel, count);
     }
   }
 
