@@ -13,9 +13,9 @@ from support import CPU, Net, compiled, eager, error, normalised, picture
 from torch import nn
 
 from fastseg import reference
+from fastseg.backends import Buffer, CpuBackend, Memory
 from fastseg.backends.cpu import Convolution
 from fastseg.errors import InputError
-from fastseg.backends import Buffer, CpuBackend, Memory
 from fastseg.extension import native
 from fastseg.ir import Node, Pool, Shape, Step, ops
 from fastseg.kernels import cpu
@@ -170,6 +170,7 @@ def test_a_layer(backend, make, method):
     node = make()
     check(backend, node, method)
     check(backend, residual(node), margin=3)
+    check(backend, residual(node), frame=1)
     check(backend, residual(node), in_place=True)
     check(backend, then(node, *operands(node), RELU), margin=1)
     check(backend, pooled(residual(node), 2), frame=2)

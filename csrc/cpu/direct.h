@@ -34,46 +34,60 @@ class Direct {
   }
 
  private:
-  // A chunk of the weights stays in the cache while every pixel of the block meets it, and the next one arrives.
+  // Some inputs of one term. Their weights stay in the cache while every pixel of the block meets them.
+  struct Slab {
+    const Windows& windows;
+    int run;
+    bool fetches, last;  // whether it is the first to read some of the input, and whether it ends the sums
+    Product product;
+  };
+
   void run(const Panel& panel, const float* weights, bool new_inputs) const {
-    const int chunk = job_.share.slab;
     const Finish finish(job_, panel);
-    // Patches that are not pooled follow one another along the rows.
-    const Ending ending = finish.ending(patches_->n, patches_->rows.first, patches_->columns.first, 1);
     bool adds = false;
     for (int t = 0; t < job_.term_count; ++t) {
       const Windows& windows = windows_[t];
       const int64_t channel = depthwise_ ? panel.first : panel.group * job_.terms[t].group_step;
-      const int together = depthwise_ ? windows.runs : evenly(windows.runs, most(chunk / windows.length, 1));
-      const int piece = evenly(windows.length, chunk);
+      const int together = depthwise_ ? windows.runs : evenly(windows.runs, most(job_.share.slab / windows.length, 1));
+      const int piece = evenly(windows.length, job_.share.slab);
       for (int run = 0; run < windows.runs; run += together) {
         for (int k = 0; k < windows.length; k += piece, adds = true) {
           const int runs = least(together, windows.runs - run), length = least(piece, windows.length - k);
-          const int size = runs * length * panel.width;
-          Product product{
-              windows.table + run * windows.stride, windows.stride, channel + k, runs, length, weights, sums_, adds};
-          weights += size;
-          product.next_weights = {weights, size, int64_t{parts(pixels_, kRows)} * runs * length};
-          product.next_inputs.address = reinterpret_cast<uintptr_t>(sums_);
           const bool last_run = run + runs == windows.runs;
           const bool last = t + 1 == job_.term_count && last_run && k + length == windows.length;
-          product.ending = last && finish.is_usual() ? &ending : nullptr;
-          // Short sums go several blocks at a time, and long ones skip the taps that lie in the padding.
-          const int stride = kRows * most(least(8, 4 * kPanel * kLanes / size), 1);
-          const Patch* waiting = patches_;
-          for (int first = 0, stored = 0; first < pixels_; first += stride) {
-            const int end = least(first + stride, pixels_);
-            if (new_inputs && last_run)
-              windows.fetch_after(first, end - first, 2 * stride, channel + k, depthwise_ ? panel.width : length);
-            if (last) finish.fetch(ending, first + 2 * (stride - kRows), end - first);
-            if (last || !adds || runs > 1 || !windows.only_padding(run, first, end))
-              multiply(product, first, end, panel.width, depthwise_);
-            // A patch is finished while its sums are in the nearest cache.
-            for (; last && !product.ending && stored < end && stored + waiting->area() <= end;
-                 stored += waiting++->area())
-              finish(*waiting, sums_ + int64_t{stored} * panel.width, waiting->columns.count);
-          }
+          const Product product{
+              windows.table + run * windows.stride, windows.stride, channel + k, runs, length, weights, sums_, adds};
+          sweep({windows, run, new_inputs && last_run, last, product}, finish, panel.width);
+          weights += runs * length * panel.width;
         }
+      }
+    }
+  }
+
+  FASTSEG_PIXEL void sweep(Slab slab, const Finish& finish, int width) const {
+    Product& product = slab.product;
+    const int size = product.runs * product.length * width;
+    product.next_weights = {product.weights + size, size,
+                            int64_t{parts(pixels_, kRows)} * product.runs * product.length};
+    product.next_inputs.address = reinterpret_cast<uintptr_t>(sums_);  // nothing: the inputs are not one stream
+    // Patches that are not pooled follow one another along the rows.
+    const Ending ending = finish.ending(patches_->n, patches_->rows.first, patches_->columns.first, 1);
+    product.ending = slab.last && finish.is_usual() ? &ending : nullptr;
+    const bool may_skip = !slab.last && product.adds && product.runs == 1;
+    // The shorter the sums, the more pixels go at a time, and the further ahead their memory is asked for.
+    const int stride = kRows * most(least(8, 4 * kPanel * kLanes / size), 1);
+    const Patch* waiting = patches_;
+    for (int first = 0, stored = 0; first < pixels_; first += stride) {
+      const int end = least(first + stride, pixels_);
+      if (slab.fetches)
+        slab.windows.fetch_after(first, end - first, 2 * stride, product.offset, depthwise_ ? width : product.length);
+      if (slab.last) finish.fetch(ending, first + 2 * (stride - kRows), end - first);
+      if (!may_skip || !slab.windows.only_padding(slab.run, first, end))
+        multiply(product, first, end, width, depthwise_);
+      // A patch is finished while its sums are in the nearest cache.
+      while (slab.last && !product.ending && stored < end && stored + waiting->area() <= end) {
+        finish(*waiting, sums_ + int64_t{stored} * width, waiting->columns.count);
+        stored += waiting++->area();
       }
     }
   }

@@ -34,8 +34,12 @@ class Finish {
     });
   }
 
-  // Whether an `Ending` is all that there is to do.
-  bool is_usual() const { return !phased_ && !pooled_ && !result_.step_count; }
+  // Whether one `Ending` can finish any pixels that follow one another.
+  bool is_usual() const {
+    const int64_t row = int64_t{result_.out.width} * result_.out.pitch;
+    const bool even = result_.row_stride == row && result_.image_stride == row * result_.out.height;
+    return even && !phased_ && !pooled_ && !result_.step_count;
+  }
 
   // For the pixels from (y, x) on, `step` apart.
   FASTSEG_PIXEL Ending ending(int n, int y, int x, int64_t step) const {

@@ -1,4 +1,4 @@
-"""Any node, through the reference: the fallback, and most of the CPU backend."""
+"""Any node, through the reference: the fallback, and FP16 on a CPU."""
 
 from dataclasses import fields, is_dataclass, replace
 from typing import Any

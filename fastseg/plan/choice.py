@@ -30,11 +30,11 @@ class Backends:
         self, target: Target, dtype: torch.dtype, weights: Weights, timed: Mapping[str, Sequence[int]]
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
-        if target.card or dtype == torch.float32:
-            kinds.append(LayerBackend if target.card else CpuLayerBackend)
         if target.card is None:
-            kinds += [CpuBackend] if dtype == torch.float32 else []  # PyTorch imitates a GPU's FP16
+            # In FP16, PyTorch imitates a GPU's rounding.
+            kinds += [CpuLayerBackend, CpuBackend] if dtype == torch.float32 else []
         else:
+            kinds.append(LayerBackend)
             kinds += (
                 [PyramidBackend, HopperBackend]
                 if target.hopper and dtype == torch.float16

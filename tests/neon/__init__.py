@@ -22,8 +22,8 @@ def backend(folder):
         pytest.skip("needs the packages g++-aarch64-linux-gnu and qemu-user")
     program, csrc = folder / "convolve", ROOT / "csrc"
     sources = [Path(__file__).with_name("main.cpp"), csrc / "cpu/convolve.cpp", csrc / "cpu/kernels.cpp"]
-    options = ["-std=c++17", "-O2", "-fno-schedule-insns", "-static", "-fopenmp-simd", "-DFASTSEG_SET=baseline", f"-I{csrc}"]
-    subprocess.run([COMPILER, *options, *sources, "-o", program], check=True)
+    options = ["-std=c++17", "-O2", "-fno-schedule-insns", "-fopenmp-simd", "-DFASTSEG_SET=baseline"]
+    subprocess.run([COMPILER, *options, "-static", f"-I{csrc}", *sources, "-o", program], check=True)
 
     class Emulated(CpuBackend):
         def build(self, node, memory):
