@@ -14,6 +14,7 @@ from fastseg.errors import (
 
 if TYPE_CHECKING:
     from fastseg.compiler import CompiledModel, compile
+    from fastseg.evaluation import evaluate
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
     from fastseg.video.result import Result
@@ -30,6 +31,7 @@ __all__ = [
     "Result",
     "UnsupportedError",
     "compile",
+    "evaluate",
     "overlay",
 ]
 
@@ -37,6 +39,7 @@ __all__ = [
 _MODULES = {
     "CompiledModel": "compiler",
     "compile": "compiler",
+    "evaluate": "evaluation",
     "overlay": "painting",
     "Preprocess": "preprocess",
     "Result": "video.result",

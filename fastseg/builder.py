@@ -8,6 +8,7 @@ from fastseg.ir import Shape
 from fastseg.network import Network, Static
 from fastseg.plan import Fallback, check_size, explain, fallbacks
 from fastseg.preprocess import Preprocess
+from fastseg.probe import Outcome
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest
 
@@ -31,6 +32,11 @@ class Builder:
     def explain(self, request: TensorRequest | FrameRequest) -> str:
         planned = self._plan(request)
         return f"fallback to {planned}" if isinstance(planned, Fallback) else explain(planned.plan)
+
+    def outcome(self, request: FrameRequest) -> Outcome:
+        _, shape = self._framing.fit(request)
+        self._check_scores(shape)
+        return self._network.probe.outcome(shape)
 
     def resizes(self, request: FrameRequest) -> bool:
         return self._framing.resizes(request)

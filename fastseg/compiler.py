@@ -1,6 +1,7 @@
 """`compile`, and the model that it returns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from fastseg.ir import Shape
 from fastseg.network import Network
 from fastseg.painting import DEFAULT_PALETTE, Colour
 from fastseg.preprocess import ORDERS, Preprocess
+from fastseg.probe import Outcome
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest
 from fastseg.target import Target, default_device
@@ -98,6 +100,8 @@ class CompiledModel:
         self._builder = Builder(self._network, self.preprocess, options)
         self._runners: Cache[TensorRequest | FrameRequest, Runner | None] = Cache(MAX_ENGINES)
         self._tilers: Cache[tuple[FrameRequest, Tiling], Tiler] = Cache(MAX_TILERS)
+        self._grid_of: CompiledModel | None = None  # another model, whose tiles this one's must match
+        self._options = options
 
     @property
     def device(self) -> torch.device:
@@ -182,7 +186,7 @@ class CompiledModel:
         """
         _check_options(order, "mask", threshold)
         tiling = tiling_of(tile, overlap)
-        reading = Reading(drop, max_fps, order, self._intake(tiling))
+        reading = Reading(drop, max_fps, order, self.intake(tiling))
         segmenter = (
             TiledSegmenter(lambda kind: self._tiler(kind, tiling), self.device, threshold, on_device)
             if tiling
@@ -205,6 +209,18 @@ class CompiledModel:
         with building():
             return self._builder.explain(self._request(example, named))
 
+    def outcome(self, image: Any) -> Outcome:
+        """The shape of the main output for this image, and its last activation. Nothing is built."""
+        with building():
+            return self._builder.outcome(self._frames(image, "rgb", "mask", None)[1])
+
+    def in_pytorch(self) -> "CompiledModel | None":
+        """The same, with the source model run eagerly in FP32. None if there is no source."""
+        options = replace(self._options, precision="fp32", backend="torch", tune=False)
+        twin = CompiledModel(self._network._model, options, self.preprocess, self.classes)
+        twin._grid_of = self
+        return twin
+
     def _frame_runner(self, request: FrameRequest) -> Runner:
         runner = self._runners.get(request, self._builder.runner)
         assert runner
@@ -212,9 +228,11 @@ class CompiledModel:
 
     def _tiler(self, request: FrameRequest, tiling: Tiling) -> Tiler:
         runner, resizes = self._frame_runner, self._builder.resizes
-        return self._tilers.get((request, tiling), lambda key: Tiler(*key, runner, resizes))
+        traced = (self._grid_of or self)._frame_runner
+        return self._tilers.get((request, tiling), lambda key: Tiler(*key, runner, resizes, traced))
 
-    def _intake(self, tiling: Tiling | None) -> Intake:
+    def intake(self, tiling: Tiling | None) -> Intake:
+        """How the model's image files are decoded."""
         opening = self._network.opening
         channels = 1 if opening.grey else opening.channels or self.preprocess.channels or 3
         return Intake(channels, deep=not self.preprocess.is_for_bytes, large=tiling is not None)
@@ -223,7 +241,7 @@ class CompiledModel:
         self, image: Any, order: str, output: str, threshold: float | None, tiling: Tiling | None = None
     ) -> tuple[Frames, FrameRequest]:
         _check_options(order, output, threshold)
-        frames = as_frames(image, self._intake(tiling))
+        frames = as_frames(image, self.intake(tiling))
         order = "rgb" if frames.decoded else order
         return frames, FrameRequest(frames.pixels.shape, frames.pixels.dtype, order, output, threshold)
 
@@ -236,6 +254,10 @@ class CompiledModel:
 def _check_options(order: str, output: str, threshold: float | None) -> None:
     _check_choice("order", order, ORDERS)
     _check_choice("output", output, OUTPUTS)
+    check_threshold(threshold)
+
+
+def check_threshold(threshold: float | None) -> None:
     if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
         raise InputError(f"threshold must be a probability between 0 and 1, not {threshold!r}")
 

@@ -1,7 +1,9 @@
 """A comparison and a profile as text."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
+
+from fastseg.outputs.text import table
 
 Record = Mapping[str, Any]
 
@@ -41,7 +43,7 @@ def text(result: Record) -> str:
         + (f"; the network runs at {size}" if result["network_size"] != result["size"] else "")
         + ("; the weights are random" if result["untrained"] else ""),
         "",
-        *_table(rows, left=(0, 10)),
+        *table(rows, left=(0, 10)),
         "",
         *notes(result),
         "ratio: median over fastseg's. peak: weights, activations and workspace. same mask: as eager FP32.",
@@ -93,17 +95,9 @@ def _profile(profile: Record) -> list[str]:
     ]
     total, floor = (sum(row[key] for row in launches) for key in ("us", "floor_us"))
     return [
-        *_table(rows, left=(1, 2, 3, 8, 9)),
+        *table(rows, left=(1, 2, 3, 8, 9)),
         "",
         f"{len(launches)} launches, each timed alone: {number(total)} us, {total / floor:.1f}x their floors",
         f"ceilings measured here: {number(profile['operations_per_s'] / 1e12)} TFLOP/s, "
         f"{number(profile['bytes_per_s'] / 1e9)} GB/s",
-    ]
-
-
-def _table(rows: Sequence[Sequence[str]], left: Container[int]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{'<' if i in left else '>'}{widths[i]}}" for i, cell in enumerate(row)).rstrip()
-        for row in rows
     ]

@@ -99,6 +99,25 @@ def add_timing(command: argparse.ArgumentParser, default_peers: Sequence[str]) -
     )
 
 
+def add_tiles(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("large images").add_argument
+    add("--tile", type=tile, metavar="N|HxW", help="run each frame as tiles of this size, and blend them")
+    add("--overlap", type=int, metavar="N", help="pixels that neighbouring tiles share (default: 64)")
+
+
+def add_eval(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("images", type=path, metavar="IMAGES", help="a folder of images, or one image")
+    add("labels", type=path, metavar="LABELS", help="a folder of PNGs with the same stems, or a CSV of flags")
+    add("--ignore", type=int, metavar="N", help="the label value that counts for nothing, such as 255")
+    add("--task", choices=["segmentation", "saliency", "multi-label"], help="default: by the model's output")
+    add("--threshold", type=probability, help="the probability above which a label is set (default: 0.5)")
+    add("--no-eager", dest="eager", action="store_false", help="do not run eager PyTorch beside the model")
+    add("--worst", type=path, metavar="FILE", help="draw the frames with the most errors, as a picture")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add_tiles(command)
+
+
 def add_run(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "inputs",
@@ -125,9 +144,7 @@ def add_run(command: argparse.ArgumentParser) -> None:
     add(
         "--threshold", type=probability, help="a mask for each class, set where its probability is above this"
     )
-    add = command.add_argument_group("large images").add_argument
-    add("--tile", type=tile, metavar="N|HxW", help="run each frame as tiles of this size, and blend them")
-    add("--overlap", type=int, metavar="N", help="pixels that neighbouring tiles share (default: 64)")
+    add_tiles(command)
     add = command.add_argument_group("reading, for each input").add_argument
     add("--frames", type=count, metavar="N", help="stop after this many results")
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this much of the input")
@@ -183,6 +200,7 @@ def parser() -> Parser:
     top.add_argument("--version", action="version", version=f"fastseg {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
     add_run(commands.add_parser("run", parents=[model], help="segment images, videos and cameras"))
+    add_eval(commands.add_parser("eval", parents=[model], help="score the model against labels"))
     commands.add_parser(
         "explain", parents=[model], help="list the launches from frame to mask, at --size or 512x512"
     )

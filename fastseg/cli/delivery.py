@@ -15,7 +15,7 @@ from fastseg.cli.summary import Summary
 from fastseg.errors import InputError
 from fastseg.outputs.background import Background
 from fastseg.outputs.classes import Classes, per_label
-from fastseg.outputs.names import distinct, plain
+from fastseg.outputs.names import folder_names
 from fastseg.outputs.pictures import write_mask, write_overlay
 from fastseg.outputs.stats import StatsWriter
 from fastseg.outputs.window import Window
@@ -136,9 +136,7 @@ class Delivery:
         if not per_label(mask):
             self._pictures.submit(write_mask, self._destinations.mask(key, result.index), mask, palette)
             return
-        self._labels = self._labels or distinct(
-            [plain(self._classes.name(i, mask)) for i in range(len(mask))]
-        )
+        self._labels = self._labels or folder_names(self._classes.names(len(mask), per_label=True))
         for index, label in enumerate(self._labels):
             colours = [(0, 0, 0), palette[index % len(palette)]]
             self._pictures.submit(

@@ -6,10 +6,18 @@ from dataclasses import replace
 from torch import nn
 
 from fastseg.compiler import CompiledModel, compile
+from fastseg.errors import InputError
 from fastseg.models.card import ModelCard
 from fastseg.models.loading import load_model
+from fastseg.tiling import OVERLAP, Tiling, tiling_of
 
 DEFAULT_SIZE = (512, 512)  # of the frame, for a command that reads no video
+
+
+def tiling(args: Namespace) -> Tiling | None:
+    if args.tile is None and args.overlap is not None:
+        raise InputError("--overlap needs --tile")
+    return tiling_of(args.tile, OVERLAP if args.overlap is None else args.overlap)
 
 
 def compiled_model(args: Namespace, need_trained: bool = True) -> CompiledModel:

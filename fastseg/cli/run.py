@@ -18,14 +18,13 @@ from fastseg.cli.delivery import Delivery
 from fastseg.cli.destinations import Destinations
 from fastseg.cli.inputs import Input, checked_inputs
 from fastseg.cli.job import Job
-from fastseg.cli.model import compiled_model
+from fastseg.cli.model import compiled_model, tiling
 from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
 from fastseg.errors import InputError
 from fastseg.outputs.classes import Classes
 from fastseg.outputs.stats import StatsWriter
 from fastseg.outputs.window import Window
 from fastseg.target import Target, default_device
-from fastseg.tiling import OVERLAP, tiling_of
 from fastseg.video.stream import Stream
 
 TICK_SECONDS = 1 / 30
@@ -41,7 +40,7 @@ def main(args: Namespace) -> None:
             stack.callback(divert_at_exit)
 
         # All is checked first, because a model can take seconds to load.
-        tiles = _tiles(args)
+        tiles = asked._asdict() if (asked := tiling(args)) else {}
         window = stack.enter_context(contextlib.closing(Window())) if args.show else None
         gpu = Target.of(args.device or default_device()).device.index
         inputs = checked_inputs(args, gpu)
@@ -83,13 +82,6 @@ def main(args: Namespace) -> None:
                 time.sleep(TICK_SECONDS)
         if failure := failure or next((item.error for item in inputs if item.error), None):
             raise failure
-
-
-def _tiles(args: Namespace) -> dict[str, Any]:
-    if args.tile is None and args.overlap is not None:
-        raise InputError("--overlap needs --tile")
-    tiling = tiling_of(args.tile, OVERLAP if args.overlap is None else args.overlap)
-    return tiling._asdict() if tiling else {}
 
 
 def _readable(inputs: Sequence[Input]) -> list[Input]:

@@ -12,20 +12,25 @@ class Classes:
 
     def name(self, index: int, mask: np.ndarray) -> str:
         """The id itself, for a class without a name."""
-        names = self._names_in(mask)
+        names = self._given(per_label(mask))
         return names[index] if index < len(names) else str(index)
+
+    def names(self, count: int, per_label: bool) -> list[str]:
+        """Of the first ids."""
+        names = self._given(per_label)[:count]
+        return [*names, *map(str, range(len(names), count))]
 
     def areas(self, mask: np.ndarray) -> dict[str, int]:
         """Of each class that has a name or is present. Classes of one name count as one."""
-        areas = dict.fromkeys(self._names_in(mask), 0)
+        areas = dict.fromkeys(self._given(per_label(mask)), 0)
         for index, area in present(mask).items():
             name = self.name(index, mask)
             areas[name] = areas.get(name, 0) + area
         return areas
 
-    def _names_in(self, mask: np.ndarray) -> tuple[str, ...]:
+    def _given(self, per_label: bool) -> tuple[str, ...]:
         """A model with one channel has one name, for the 1 in its mask."""
-        return ("background", *self._names) if len(self._names) == 1 and not per_label(mask) else self._names
+        return ("background", *self._names) if len(self._names) == 1 and not per_label else self._names
 
 
 def per_label(mask: np.ndarray) -> bool:

@@ -13,6 +13,11 @@ def plain(text: str) -> str:
     return re.sub(r"[^\w. -]+", "-", text).strip("-. ") or "unnamed"
 
 
+def folder_names(labels: Sequence[str]) -> list[str]:
+    """Of the folders that hold a mask for each label."""
+    return distinct([plain(label) for label in labels])
+
+
 def distinct(names: Sequence[str]) -> list[str]:
     """Repeats get -2, -3 and so on. Case makes no difference, since it makes none on many disks."""
     names = [_shortened(name) for name in names]

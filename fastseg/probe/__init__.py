@@ -2,7 +2,7 @@
 
 from fastseg.probe.ending import main_output
 from fastseg.probe.opening import Opening, opening
-from fastseg.probe.shapes import Probe
+from fastseg.probe.shapes import Outcome, Probe
 from fastseg.probe.snapshot import snapshot
 
-__all__ = ["Opening", "Probe", "main_output", "opening", "snapshot"]
+__all__ = ["Opening", "Outcome", "Probe", "main_output", "opening", "snapshot"]

@@ -33,11 +33,15 @@ class Tiler:
         tiling: Tiling,
         runner: Callable[[FrameRequest], Runner],
         resizes: Callable[[FrameRequest], bool],
+        traced: Callable[[FrameRequest], Runner],
     ) -> None:
-        """`resizes` says whether the network has a size of its own, so that tiles must not shrink."""
+        """`resizes` says whether the network has a size of its own, so that tiles must not shrink.
+
+        The strides of `traced` place the tiles.
+        """
         size, channels = request.frame.hw, request.frame.c
         whole = request._replace(shape=(1, *map(min, size, tiling.tile), channels))
-        static = runner(whole).static
+        static = traced(whole).static
         if static.ranks[0] != 4:
             raise InputError(
                 "the model is a classifier, which has no scores to blend; leave out tile or --tile"
