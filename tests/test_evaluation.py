@@ -394,10 +394,8 @@ def flagged_images():
     "files",
     [
         {"flags.csv": 'image,red,"grün, hell",blue\na,1,0,0\nb,1,1,0\nc,1,0,0\n'},
-        {
-            "flags.csv": "\ufeff;Blue;RED;grün, hell;\r\nc.png;0;1;0;\r\n;;;\r\nx/a.JPG;no;TRUE;0.0\r\nb;0; 1;1"
-        },
-        {"flags.tsv": "id\t1\t0\t2\na\t0\t1\t0\nb\t1\t1\t0\nc\t0\t1\t0\nspare\t1\t1\t1\n"},
+        {"flags.csv": "\ufeff;Blue;RED;grün, hell;\r\nc;0;1;0;\r\n;;\r\nx/a.JPG;no;TRUE;0.0\rb;0; 1;1"},
+        {"flags.tsv": "A title\nid\t1\t0\t2\na\t0\t1\t0\nb\t1\t1\t0\nc\t0\t1\t0\nspare\t1\t1\t1\n"},
         {"flags/a.txt": "red", "flags/b.txt": "\ufeffGrün, hell \r\n\r\n0\r\n", "flags/c.txt": "0\nred\n"},
     ],
 )
@@ -463,6 +461,17 @@ def test_the_worst_frames(classes):
     errors = np.array(Image.open("w.png"))[:, -408:]
     widths = (errors == (255, 0, 0)).all(2).sum(1)
     assert list(dict.fromkeys(widths[widths > 0])) == [400, 350, 250, 150, 100]
+
+
+def test_many_bands_in_tiles():
+    tifffile = pytest.importorskip("tifffile")
+    fast = fastseg.compile(nn.Conv2d(5, 3, 3, padding=1), preprocess=Preprocess(mean=0.5, std=0.2))
+    tifffile.imwrite(
+        "a.tif", picture(20, 30, 5).astype(np.uint16) * 257, photometric="minisblack", planarconfig="contig"
+    )
+    save("a.png", fast.segment("a.tif", tile=16, overlap=4))
+    assert evaluate(fast, "a.tif", "a.png", tile=16, overlap=4, eager=False, worst="w.png")["miou"] == 1
+    assert Path("w.png").exists()
 
 
 def test_few_images_are_held_at_once(classes, monkeypatch):

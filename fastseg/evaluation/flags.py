@@ -26,7 +26,7 @@ class Table:
         self.rows: dict[str, tuple[int, bytes]] = {}  # each one's line, and its cells' codes
         with _text(path) as file:
             lines = _lines(file)
-            _, header = next(lines, (0, []))
+            header = next((cells for _, cells in lines if len(cells) > 1), [])  # past a title
             self.columns = header[1:]
             if not self.columns or not all(self.columns):
                 raise InputError(f"{path} must start with a header that names each column: image,LABEL,LABEL")
@@ -75,7 +75,10 @@ class Table:
                 f"{place} has {len(cells)} flags, but the header names {len(self.columns)} labels"
             )
         if name in self.rows:
-            raise InputError(f"{place} repeats the image {name!r} of line {self.rows[name][0]}")
+            raise InputError(
+                f"{place} repeats the image {name!r} of line {self.rows[name][0]}; "
+                "the first column must name each image once"
+            )
         codes = [self._codes.setdefault(cell, len(self._codes)) for cell in cells]
         if len(self._codes) > 256:
             raise InputError(f"{self._path} holds too many different values for flags, which are 0 or 1")

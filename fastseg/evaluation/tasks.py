@@ -174,7 +174,7 @@ def task_for(dataset: Dataset, output: Outcome, classes: Classes, settings: Sett
     channels, whole_image = channels_of(output), len(output.shape) == 2
     if whole_image != dataset.holds_flags:
         raise InputError(
-            f"the model labels whole images, so {dataset.labels} must be a CSV table or a folder of .txt files"
+            f"the model labels whole images, so {dataset.labels} must be a CSV table or hold .txt files"
             if whole_image
             else f"the model labels pixels, so {dataset.labels} must hold PNG files, not flags"
         )
