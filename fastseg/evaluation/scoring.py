@@ -25,7 +25,8 @@ from fastseg.images import Intake, as_frames
 from fastseg.outputs.classes import Classes
 from fastseg.tiling import OVERLAP, tiling_of
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 THREADS = min(os.cpu_count() or 1, 8)
 
 
@@ -100,7 +101,7 @@ def score(
             if worst:
                 worst.offer(sample.path, counts[0], sample.pixels.numpy(), sample.truth, mask)
             bar.update()
-    if not totals[0].get("known", totals[0]["actual"]).any():
+    if not totals[0]["actual" if worst else "known"].any():
         raise InputError(f"there is nothing to score: all the labels hold only the ignored {settings.ignore}")
     own, *theirs = map(task.metrics, totals)
     report = Report(task=task.name, images=len(dataset.pairs), **own)

@@ -46,6 +46,7 @@ class Task(ABC):
     """One thread calls `predict`, and any may call `truth` and `count`."""
 
     name: str
+    names: list[str]  # of the classes or labels
 
     def __init__(self, dataset: Dataset, output: Outcome, classes: Classes, settings: Settings) -> None:
         self._dataset, self._settings = dataset, settings

@@ -62,7 +62,7 @@ class Worst:
         return [{"image": frame.path, "pixel_accuracy": frame.accuracy} for frame in self._frames]
 
     def draw(self, path: Path, names: Sequence[str], palette: Sequence[Colour]) -> None:
-        rows = [self._panels(*frame.small, palette) for frame in self._frames]
+        rows = [self._panels(frame, palette) for frame in self._frames]
         ids = np.concatenate([part.reshape(-1) for frame in self._frames for part in frame.small[1:]])
         areas = np.bincount(ids[ids < len(names)])
         legend = sorted(i for i in np.argsort(-areas)[:MOST_IN_LEGEND] if areas[i])
@@ -91,9 +91,8 @@ class Worst:
             write(names[index], left + LINE, line, SIDE - LINE)
         write_picture(path, picture)
 
-    def _panels(
-        self, image: np.ndarray, truth: np.ndarray, mask: np.ndarray, palette: Sequence[Colour]
-    ) -> list[np.ndarray]:
+    def _panels(self, frame: Frame, palette: Sequence[Colour]) -> list[np.ndarray]:
+        image, truth, mask = frame.small
         label, model = (overlay(image, ids.astype(np.int32), palette) for ids in (truth, mask))
         ignored, errors = truth == self._ignore, image // 2
         label[ignored], errors[(truth != mask) & ~ignored] = 0, WRONG
