@@ -13,7 +13,7 @@ from fastseg.errors import (
 )
 
 if TYPE_CHECKING:
-    from fastseg.compiler import CompiledModel, compile
+    from fastseg.compiler import CompiledModel, compile, load
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
     from fastseg.video.result import Result
@@ -30,6 +30,7 @@ __all__ = [
     "Result",
     "UnsupportedError",
     "compile",
+    "load",
     "overlay",
 ]
 
@@ -37,6 +38,7 @@ __all__ = [
 _MODULES = {
     "CompiledModel": "compiler",
     "compile": "compiler",
+    "load": "compiler",
     "overlay": "painting",
     "Preprocess": "preprocess",
     "Result": "video.result",

@@ -62,7 +62,6 @@ class Builder:
         for shape in request.shapes:
             check_size("the network's input", shape)
         self._network.probe.check(request)  # tracing skips some of the model's own checks
-        self._framing.note_accepted(request.shapes[0])
         if self._options.backend == "torch":
             return "backend='torch'"
         try:

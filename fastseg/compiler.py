@@ -1,13 +1,17 @@
-"""`compile`, and the model that it returns."""
+"""`compile` and `load`, and the model that they return."""
 
+import copy
+import os
 from collections.abc import Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastseg import files, saved
 from fastseg.builder import Builder
 from fastseg.building import building
 from fastseg.cache import Cache
@@ -16,8 +20,8 @@ from fastseg.errors import InputError
 from fastseg.framing import FrameRequest
 from fastseg.images import Frames, as_frames
 from fastseg.ir import Shape
-from fastseg.network import Network
-from fastseg.painting import DEFAULT_PALETTE, Colour
+from fastseg.network import ModuleNetwork, Network
+from fastseg.painting import DEFAULT_PALETTE, Colour, palette_table
 from fastseg.preprocess import ORDERS, Preprocess
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest
@@ -61,10 +65,7 @@ def compile(
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if not isinstance(preprocess, Preprocess | None):
-        raise InputError(f"preprocess must be a fastseg.Preprocess, not {type(preprocess).__name__}")
-    _check_choice("precision", precision, PRECISIONS)
-    _check_choice("backend", backend, BACKENDS)
+    _check_settings(precision, backend, preprocess)
     if device is None:
         on_gpu = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
         device = next(on_gpu, default_device())
@@ -79,14 +80,39 @@ def compile(
     return fast
 
 
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | int | torch.device | None = None,
+    precision: Literal["auto", "fp32", "fp16"] = "auto",
+    backend: Literal["auto", "torch"] = "auto",
+    preprocess: Preprocess | None = None,
+    classes: Sequence[str] | None = None,
+    strict: bool = False,
+    tune: bool = False,
+) -> "CompiledModel":
+    """A model that `save` or `fastseg compile` wrote. No code runs from the file.
+
+    The arguments are those of `compile`. By default, `preprocess` and `classes` are the file's.
+    """
+    _check_settings(precision, backend, preprocess)
+    options = Options(Target.of(default_device() if device is None else device), precision, backend, strict, tune)
+    found = saved.read(_path(path))
+    network = saved.SavedNetwork(found.model, options.target.device)
+    return _assembled(
+        network, options, preprocess or found.preprocess, found.classes if classes is None else classes, found.palette
+    )
+
+
 class CompiledModel:
-    """Made by `fastseg.compile`. Safe to call from several threads; results stay valid after later calls."""
+    """Made by `compile` or `load`. Safe to call from several threads; results stay valid after later calls."""
 
     def __init__(
-        self, model: nn.Module, options: Options, preprocess: Preprocess, classes: Sequence[str] | None
+        self, model: nn.Module | Network, options: Options, preprocess: Preprocess, classes: Sequence[str] | None
     ) -> None:
         with building():
-            self._network = Network(model, options.target.device)
+            self._network = model if isinstance(model, Network) else ModuleNetwork(model, options.target.device)
+        self._options = options
         full_scale = self._network.opening.full_scale
         self.target = options.target
         self.preprocess = preprocess.for_model_that_normalises(full_scale) if full_scale else preprocess
@@ -186,6 +212,27 @@ class CompiledModel:
         with building():
             return self._builder.explain(self._request(example, named))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which `load` opens on any device and without the model's source."""
+        path = _path(path)
+        files.check_writable(path)
+        palette = tuple(map(tuple, palette_table(self.palette).tolist()))
+        with building():
+            model = saved.portable(self._network, self.preprocess)
+            content = saved.to_bytes(saved.Saved(model, self.preprocess, self.classes, palette))
+        files.write(path, content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without engines, which the other process builds again."""
+        with building():
+            network = saved.pickled(self._network, self.preprocess)
+        return _unpickled, (network, self._options, self.preprocess, self.classes, self.palette)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
+        """It has engines of its own, and shares the weights, which never change."""
+        palette = copy.deepcopy(self.palette, memo)
+        return _assembled(self._network, self._options, self.preprocess, self.classes, palette)
+
     def _frame_runner(self, request: FrameRequest) -> Runner:
         runner = self._runners.get(request, self._builder.runner)
         assert runner
@@ -203,6 +250,32 @@ class CompiledModel:
         if len(args) != 1 or kwargs or any(map(_is_float_tensor, tree_leaves(args))):
             return _tensor_request(args, kwargs)[0]
         return self._frames(args[0], "rgb", "mask", None)[1]
+
+
+def _assembled(
+    network: Network, options: Options, preprocess: Preprocess, classes: Sequence[str] | None, palette: Sequence[Colour]
+) -> CompiledModel:
+    fast = CompiledModel(network, options, preprocess, classes)
+    fast.palette = palette
+    return fast
+
+
+def _unpickled(network: bytes, options: Options, *settings: Any) -> CompiledModel:
+    with building():
+        return _assembled(saved.unpickled(network, options.target.device), options, *settings)
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path must be a string or a Path, not {type(path).__name__}")
+    return Path(path)
+
+
+def _check_settings(precision: str, backend: str, preprocess: Any) -> None:
+    if not isinstance(preprocess, Preprocess | None):
+        raise InputError(f"preprocess must be a fastseg.Preprocess, not {type(preprocess).__name__}")
+    _check_choice("precision", precision, PRECISIONS)
+    _check_choice("backend", backend, BACKENDS)
 
 
 def _check_options(order: str, output: str, threshold: float | None) -> None:

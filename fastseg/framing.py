@@ -13,7 +13,7 @@ from fastseg.network import Static
 from fastseg.passes.fuse import logit
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Probe
-from fastseg.trace import Output
+from fastseg.signature import Output
 
 
 class FrameRequest(NamedTuple):
@@ -45,11 +45,11 @@ class Framing:
     def __init__(self, probe: Probe, preprocess: Preprocess, declared_size: Pair | None) -> None:
         self._probe = probe
         self._preprocess = preprocess
-        self._first_size = declared_size
+        self._declared_size = declared_size
 
-    def note_accepted(self, shape: Shape) -> None:
-        """A dense layer fixes only the product of the sides, so a fixed-size model keeps its first size."""
-        self._first_size = self._first_size or shape.hw
+    @property
+    def _first_size(self) -> Pair | None:
+        return self._declared_size or self._probe.first_size
 
     def fit(self, request: FrameRequest) -> tuple[ops.Normalise, Shape]:
         """How the frame becomes the network's input, and the shape of that."""

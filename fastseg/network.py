@@ -2,11 +2,12 @@
 
 import contextlib
 import gc
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,12 @@ from torch.utils._pytree import tree_map_only
 from fastseg import passes
 from fastseg.building import building
 from fastseg.ir import Binding, Graph, Node, Shape, ops, reshaped
-from fastseg.probe import Probe, main_output, opening, snapshot
-from fastseg.signature import TensorRequest
-from fastseg.trace import Output, Trace, trace
+from fastseg.probe import ModuleProbe, Opening, Probe, main_output, opening, snapshot
+from fastseg.signature import Output, TensorRequest
 from fastseg.weights import Weights
+
+if TYPE_CHECKING:
+    from fastseg.trace import Trace
 
 MAX_TRACES = 8
 
@@ -45,20 +48,16 @@ class Static:
         return reshaped(self.graph.outputs[main], shape), self.ranks[main]
 
 
-class Network:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model = snapshot(model, "cpu")
-        self._device = device
-        self._traces: deque[tuple[Trace, Weights]] = deque(maxlen=MAX_TRACES)
-        self.probe = Probe(self._model)
-        self.opening = opening(self._model)
+class Network(ABC):
+    probe: Probe
+    opening: Opening
 
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    @abstractmethod
     def traced(self, request: TensorRequest) -> Static:
         """Raises UnsupportedError if the model cannot be traced."""
-        known = next((entry for entry in self._traces if entry[0].covers(request)), None)
-        found, weights = known or self._trace(request)
-        bind = Binding(*request.shapes)
-        return Static(found.graph.static(bind), bind(found.outputs), found.nest, weights)
 
     def untraced(self, shape: Shape, reason: str) -> Static:
         """The model's main output, from one call into PyTorch."""
@@ -75,18 +74,50 @@ class Network:
 
         # Another thread's tracing would intercept the model's modules.
         with building(), _without_tf32():
-            args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
-            return self._model_on_device(*args, **kwargs)
+            return self._forward(*tree_map_only(Tensor, moved, (args, kwargs)))
+
+    @abstractmethod
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class Traced(NamedTuple):
+    trace: "Trace"
+    example: TensorRequest  # the call that it was made for
+    weights: Weights
+
+
+class ModuleNetwork(Network):
+    """A private copy of a PyTorch module, traced whenever no earlier trace covers a call."""
+
+    probe: ModuleProbe
+
+    def __init__(self, model: nn.Module, device: torch.device, known: Opening | None = None) -> None:
+        super().__init__(device)
+        self.model = snapshot(model, "cpu")
+        self.traces: deque[Traced] = deque(maxlen=MAX_TRACES)
+        self.probe = ModuleProbe(self.model)
+        self.opening = known or opening(self.model)
+
+    def traced(self, request: TensorRequest) -> Static:
+        if not (known := next((entry for entry in self.traces if entry.trace.covers(request)), None)):
+            self.traces.appendleft(known := Traced(self.new_trace(request), request, Weights()))
+        found, bind = known.trace, Binding(*request.shapes)
+        return Static(found.graph.static(bind), bind(found.outputs), found.nest, known.weights)
+
+    def new_trace(self, request: TensorRequest) -> "Trace":
+        from fastseg.trace import trace  # it imports sympy, which a saved model need not wait for
+
+        found = trace(self.model, *request.shapes, signature=request.signature)
+        found = replace(found, graph=passes.fold_weights(found.graph))
+        gc.collect()  # export leaves so much garbage that a later call would stall on it
+        return found
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._model_on_device(*args, **kwargs)
 
     @cached_property
     def _model_on_device(self) -> nn.Module:
-        return self._model if self._device.type == "cpu" else snapshot(self._model, self._device)
-
-    def _trace(self, request: TensorRequest) -> tuple[Trace, Weights]:
-        found = trace(self._model, *request.shapes, signature=request.signature)
-        self._traces.appendleft((replace(found, graph=passes.fold_weights(found.graph)), Weights()))
-        gc.collect()  # export leaves so much garbage that a later call would stall on it
-        return self._traces[0]
+        return self.model if self._device.type == "cpu" else snapshot(self.model, self._device)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -53,6 +54,14 @@ class Preprocess:
         """How many channels images must have, if `mean` or `std` says."""
         count = max(len(_numbers("mean", self.mean)), len(_numbers("std", self.std)))
         return count if count > 1 else None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The fields that were set on purpose. A copy of a default would no longer count as the default."""
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not f.default}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self.given), ()
 
     def for_model_that_normalises(self, full_scale: float) -> "Preprocess":
         """The defaults give way to a model that normalises pixels from 0 to `full_scale` itself."""

@@ -1,12 +1,22 @@
-"""How a model's arguments are arranged, apart from the sizes and values of its tensors."""
+"""How a model's arguments and results are arranged, apart from the sizes and values of its tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_structure, tree_unflatten
 
-from fastseg.ir import Shape
+from fastseg.ir import Shape, Size
+
+
+@dataclass(frozen=True)
+class Output:
+    """How the model returns one of the graph's outputs."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype | None = None  # None for floats, which follow the input
 
 
 class Slot(NamedTuple):

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -73,6 +74,12 @@ class Target:
         if self.card is None:
             return channels
         return 4 if channels <= 4 else channels + -channels % 8
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process asks its own card, and starts without this one's trust."""
+        if self.device.type == "cuda":
+            return Target.of, (self.device,)
+        return Target, (self.device, self.card, self.triton_problem, self.cuda_problem, self.hopper)
 
     def __str__(self) -> str:
         return f"{self.device} ({self.card.name})" if self.card else str(self.device)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastseg.framing import FrameRequest, Framing
 from fastseg.ir import Node, ops
-from fastseg.network import Network
+from fastseg.network import ModuleNetwork
 from fastseg.preprocess import Preprocess
 from fastseg.probe import main_output, snapshot
 
@@ -101,7 +101,7 @@ class Work:
 
     def __init__(self, model: nn.Module, preprocess: Preprocess, frames: Tensor) -> None:
         self.model, self.frames, self.device = model, frames, frames.device
-        network = Network(model, self.device)
+        network = ModuleNetwork(model, self.device)
         framing = Framing(network.probe, preprocess, network.opening.size)
         request = FrameRequest(frames.shape, frames.dtype, "rgb", "mask", None)
         normalise, self.shape = framing.fit(request)

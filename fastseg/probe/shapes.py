@@ -1,19 +1,12 @@
-"""Which input shapes a model accepts, found by running it without data."""
+"""Which input shapes a model accepts, and the nearest one to a shape that it rejects."""
 
-import contextlib
-import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-
-import torch
-from torch import Tensor, nn
 
 from fastseg.cache import Cache
-from fastseg.errors import InputError, one_line
+from fastseg.errors import InputError
 from fastseg.ir import Pair, Shape
-from fastseg.probe.ending import Endings, main_output
-from fastseg.probe.snapshot import snapshot
 from fastseg.signature import ONE_IMAGE, Signature, TensorRequest
 
 # (multiple, least side) of the sizes that are tried for one that a model accepts.
@@ -29,13 +22,19 @@ class Outcome:
     ending: str | None = None  # the sigmoid or softmax that it comes from, if any
 
 
-class Probe:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+class Probe(ABC):
+    def __init__(self) -> None:
         self._outcomes: Cache[Shape, Outcome] = Cache(256)
-        self._needs_values = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
-        self._takes_empty_batch: bool | None = None
         self._fixed: bool | None = None
+        self.first_calls: dict[Signature, TensorRequest] = {}  # that passed `check`
+
+    @property
+    def first_size(self) -> Pair | None:
+        """A dense layer fixes only the product of the sides, so a fixed-size model keeps its first size."""
+        return next((call.shapes[0].hw for call in self.first_calls.values()), None)
+
+    @abstractmethod
+    def run(self, *shapes: Shape, signature: Signature = ONE_IMAGE) -> Outcome: ...
 
     def outcome(self, shape: Shape) -> Outcome:
         """Raises InputError if the model rejects the shape."""
@@ -43,28 +42,23 @@ class Probe:
             padded = self.padded(shape)
             hint = f"; the next size that it accepts is {padded.h} x {padded.w}" if padded else ""
             raise InputError(f"the model does not accept an input of {shape} ({cause}){hint}")
-        return self._outcomes.get(shape, self._run)
+        return self._outcomes.get(shape, self.run)
 
     def check(self, request: TensorRequest) -> None:
         """Raises InputError if the model rejects these arguments."""
         if request.signature == ONE_IMAGE:
             self.outcome(*request.shapes)
-        elif cause := self._run(*request.shapes, signature=request.signature).rejection:
+        elif cause := self.run(*request.shapes, signature=request.signature).rejection:
             raise InputError(
                 f"the model does not accept these arguments, with tensors of {request} ({cause})"
             )
+        self.first_calls.setdefault(request.signature, request)
 
     def rejection(self, shape: Shape) -> str | None:
-        return self._outcomes.get(shape, self._run).rejection
+        return self._outcomes.get(shape, self.run).rejection
 
     def accepts(self, shape: Shape) -> bool:
-        # An empty batch goes through torch's C++ shape checks in a thirtieth of the time of a meta tensor.
-        if self._takes_empty_batch and not self._runs_empty(shape):
-            return False
-        accepted = not self.rejection(shape)
-        if accepted and self._takes_empty_batch is None:
-            self._takes_empty_batch = self._runs_empty(shape)
-        return accepted
+        return not self.rejection(shape)
 
     def padded(self, shape: Shape) -> Shape | None:
         """The smallest shape that holds `shape` and that the model accepts."""
@@ -81,32 +75,6 @@ class Probe:
             self._fixed = not any(self.accepts(accepted.at(size)) for size in larger)
         return self._fixed
 
-    @cached_property
-    def _hollow_model(self) -> nn.Module:
-        return snapshot(self._model, "meta")
-
-    def _runs_empty(self, shape: Shape) -> bool:
-        with contextlib.suppress(Exception), _silently():
-            self._model(torch.empty(shape._replace(n=0)))
-            return True
-        return False
-
-    def _run(self, *shapes: Shape, signature: Signature = ONE_IMAGE) -> Outcome:
-        model, device = (self._model, "cpu") if self._needs_values else (self._hollow_model, "meta")
-        try:
-            with _silently(), torch.device(device), Endings() as endings:
-                main = main_output(signature.call(model, [torch.zeros(shape) for shape in shapes]))
-        except Exception as error:
-            if not self._needs_values and (
-                isinstance(error, NotImplementedError) or "meta" in str(error).lower()
-            ):
-                self._needs_values = True
-                return self._run(*shapes, signature=signature)
-            return Outcome(one_line(error))
-        if not isinstance(main, Tensor) or not main.is_floating_point():
-            return Outcome()
-        return Outcome(None, tuple(main.shape), endings.of(main))
-
 
 def _roomier(shape: Shape) -> Iterator[Shape]:
     def sides(multiple: int, least: int, odd: int) -> Pair:
@@ -115,9 +83,3 @@ def _roomier(shape: Shape) -> Iterator[Shape]:
 
     # Some models, such as the published PSPNet, want one pixel more than a multiple.
     return (shape.at(sides(multiple, least, odd)) for odd in (0, 1) for multiple, least in SIZE_RULES)
-
-
-@contextlib.contextmanager
-def _silently() -> Iterator[None]:
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        yield

@@ -14,7 +14,7 @@ from torch.utils._pytree import TreeSpec, tree_unflatten
 from fastseg.building import quietly
 from fastseg.errors import UnsupportedError, one_line
 from fastseg.ir import Binding, Formula, Graph, Node, Shape, Size, ops
-from fastseg.signature import ONE_IMAGE, Signature, Slot, TensorRequest
+from fastseg.signature import ONE_IMAGE, Output, Signature, Slot, TensorRequest
 from fastseg.trace.lower import Lowering
 from fastseg.trace.symbols import SizeError
 from fastseg.trace.values import Deferred, Value
@@ -22,14 +22,6 @@ from fastseg.trace.views import argmax
 
 # Below this side, some feature map may be one pixel wide, and torch then ties the trace to such sizes.
 ROOMY_SIDE = 512
-
-
-@dataclass(frozen=True)
-class Output:
-    """How the model returns one of the graph's outputs."""
-
-    shape: tuple[Size, ...]
-    dtype: torch.dtype | None = None  # None for floats, which follow the input
 
 
 @dataclass(frozen=True, eq=False)
