@@ -20,7 +20,7 @@ from fastseg.errors import InputError
 from fastseg.framing import FrameRequest
 from fastseg.images import Frames, as_frames
 from fastseg.ir import Shape
-from fastseg.network import ModuleNetwork, Network
+from fastseg.network import Network
 from fastseg.painting import DEFAULT_PALETTE, Colour, palette_table
 from fastseg.preprocess import ORDERS, Preprocess
 from fastseg.runner import Options, Runner
@@ -39,7 +39,7 @@ MAX_ENGINES = 8
 
 
 def compile(
-    model: nn.Module,
+    model: nn.Module | saved.Model,
     example: Any = None,
     *,
     device: str | int | torch.device | None = None,
@@ -63,11 +63,15 @@ def compile(
         strict: Raise UnsupportedError instead of falling back to a slower backend.
         tune: On a GPU, time the likeliest tiles of each new layer and keep the fastest, in a cache on disk.
     """
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module | saved.Model):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    _check_settings(precision, backend, preprocess)
+    if not isinstance(preprocess, Preprocess | None):
+        raise InputError(f"preprocess must be a fastseg.Preprocess, not {type(preprocess).__name__}")
+    _check_choice("precision", precision, PRECISIONS)
+    _check_choice("backend", backend, BACKENDS)
     if device is None:
-        on_gpu = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
+        parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        on_gpu = (parameter.device for parameter in parameters if parameter.is_cuda)
         device = next(on_gpu, default_device())
     fast = CompiledModel(
         model,
@@ -95,23 +99,35 @@ def load(
 
     The arguments are those of `compile`. By default, `preprocess` and `classes` are the file's.
     """
-    _check_settings(precision, backend, preprocess)
-    options = Options(Target.of(default_device() if device is None else device), precision, backend, strict, tune)
     found = saved.read(_path(path))
-    network = saved.SavedNetwork(found.model, options.target.device)
-    return _assembled(
-        network, options, preprocess or found.preprocess, found.classes if classes is None else classes, found.palette
+    fast = compile(
+        found.model,
+        device=device,
+        precision=precision,
+        backend=backend,
+        preprocess=found.preprocess if preprocess is None else preprocess,
+        classes=found.classes if classes is None else classes,
+        strict=strict,
+        tune=tune,
     )
+    fast.palette = found.palette
+    return fast
 
 
 class CompiledModel:
-    """Made by `compile` or `load`. Safe to call from several threads; results stay valid after later calls."""
+    """From `compile` or `load`. Safe to call from several threads; results stay valid after later calls."""
 
     def __init__(
-        self, model: nn.Module | Network, options: Options, preprocess: Preprocess, classes: Sequence[str] | None
+        self,
+        model: nn.Module | saved.Model | Network,
+        options: Options,
+        preprocess: Preprocess,
+        classes: Sequence[str] | None,
     ) -> None:
         with building():
-            self._network = model if isinstance(model, Network) else ModuleNetwork(model, options.target.device)
+            self._network = (
+                model if isinstance(model, Network) else saved.network_of(model, options.target.device)
+            )
         self._options = options
         full_scale = self._network.opening.full_scale
         self.target = options.target
@@ -253,7 +269,11 @@ class CompiledModel:
 
 
 def _assembled(
-    network: Network, options: Options, preprocess: Preprocess, classes: Sequence[str] | None, palette: Sequence[Colour]
+    network: Network,
+    options: Options,
+    preprocess: Preprocess,
+    classes: Sequence[str] | None,
+    palette: Sequence[Colour],
 ) -> CompiledModel:
     fast = CompiledModel(network, options, preprocess, classes)
     fast.palette = palette
@@ -269,13 +289,6 @@ def _path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the path must be a string or a Path, not {type(path).__name__}")
     return Path(path)
-
-
-def _check_settings(precision: str, backend: str, preprocess: Any) -> None:
-    if not isinstance(preprocess, Preprocess | None):
-        raise InputError(f"preprocess must be a fastseg.Preprocess, not {type(preprocess).__name__}")
-    _check_choice("precision", precision, PRECISIONS)
-    _check_choice("backend", backend, BACKENDS)
 
 
 def _check_options(order: str, output: str, threshold: float | None) -> None:

@@ -29,7 +29,7 @@ def test_the_optimised_graph_and_the_cpu(seed, monkeypatch):
     traced = trace(net, *shapes, signature=signature)
     graph = passes.optimise(passes.fold_weights(traced.graph).static(Binding(*shapes)))
     assert_agree(reference.run(graph, *net.inputs), net, 1e-4)
-    monkeypatch.setattr("fastseg.network.trace", lambda *_, **__: traced)
+    monkeypatch.setattr("fastseg.trace.trace", lambda *_, **__: traced)
     assert_agree(compiled(net, CPU)(*net.inputs), net, 1e-4)
 
 

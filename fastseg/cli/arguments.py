@@ -147,7 +147,7 @@ def parser() -> Parser:
         "--model",
         default="fcn_resnet50",
         help="fcn_resnet50 (the default) or fcn_resnet101, both trained on COCO; a "
-        "segmentation_models_pytorch folder or hub id; a .pt2 file; or module:callable",
+        "segmentation_models_pytorch folder or hub id; a .fastseg or .pt2 file; or module:callable",
     )
     add(
         "--weights",
@@ -187,5 +187,8 @@ def parser() -> Parser:
     add("--profile", action="store_true", help="add each launch's time, share and distance from its floor")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--plot", type=Path, metavar="FILE", help="draw the latencies: .png, .svg or .pdf")
+    commands.add_parser("compile", parents=[model], help="save the model as one portable file").add_argument(
+        "-o", "--output", type=path, required=True, metavar="FILE", help="a name that ends in .fastseg"
+    )
     commands.add_parser("doctor", help="say which devices and backends work, and how to get the others")
     return top

@@ -2,13 +2,10 @@
 
 from argparse import Namespace
 
-from PIL import Image
-
-from fastseg.cli.model import DEFAULT_SIZE, compiled_model
+from fastseg.cli.model import compiled_model, default_frame
 
 
 def main(args: Namespace) -> None:
     fast = compiled_model(args, need_trained=False)
-    height, width = fast.preprocess.size or DEFAULT_SIZE
-    print(fast.explain(Image.new("RGB", (width, height))))
+    print(fast.explain(default_frame(fast)))
     print(f"preprocessing: {fast.preprocess}")

@@ -2,21 +2,27 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
+from PIL import Image
 from torch import nn
 
+from fastseg import saved
 from fastseg.compiler import CompiledModel, compile
+from fastseg.errors import InputError
 from fastseg.models.card import ModelCard
-from fastseg.models.loading import load_model
+from fastseg.models.loading import is_saved, load_model
 
 DEFAULT_SIZE = (512, 512)  # of the frame, for a command that reads no video
 
 
 def compiled_model(args: Namespace, need_trained: bool = True) -> CompiledModel:
+    if is_saved(args.model):
+        return compile_as_asked(*_saved_model(args), args)
     return compile_as_asked(*load_model(args.model, args.weights, need_trained), args)
 
 
-def compile_as_asked(model: nn.Module, card: ModelCard, args: Namespace) -> CompiledModel:
+def compile_as_asked(model: nn.Module | saved.Model, card: ModelCard, args: Namespace) -> CompiledModel:
     """The flags beat the model's fastseg.json, which beats the defaults."""
     flags = {name: getattr(args, name) for name in ("size", "mean", "std", "scale", "order")}
     fast = compile(
@@ -33,3 +39,17 @@ def compile_as_asked(model: nn.Module, card: ModelCard, args: Namespace) -> Comp
     )
     fast.palette = card.palette
     return fast
+
+
+def default_frame(fast: CompiledModel) -> Image.Image:
+    height, width = fast.preprocess.size or DEFAULT_SIZE
+    return Image.new("RGB", (width, height))
+
+
+def _saved_model(args: Namespace) -> tuple[saved.Model, ModelCard]:
+    if args.weights:
+        raise InputError(
+            f"{args.model} holds its own weights; --weights is for the model that it was made from"
+        )
+    found = saved.read(Path(args.model))
+    return found.model, ModelCard(found.preprocess, found.classes, found.palette)

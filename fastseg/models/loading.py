@@ -16,6 +16,7 @@ from fastseg.building import quietly
 from fastseg.errors import ModelError, one_line
 from fastseg.models.card import FILE_NAME, ModelCard, read_card
 from fastseg.models.weights import load_weights, read_weights
+from fastseg.saved import SUFFIX
 
 BUILT_IN = ("fcn_resnet50", "fcn_resnet101")
 
@@ -37,8 +38,14 @@ def load_model(
     return model, card
 
 
+def is_saved(name: str) -> bool:
+    return Path(name).suffix.lower() == SUFFIX
+
+
 def _find(name: str) -> tuple[nn.Module, ModelCard]:
     path = Path(name)
+    if is_saved(name):
+        raise ModelError(f"{name} holds no PyTorch model to compare with; name the one that it was made from")
     if path.is_dir():
         if not (path / "config.json").is_file():
             raise ModelError(f"{name} is not a segmentation_models_pytorch folder: it has no config.json")
@@ -52,7 +59,7 @@ def _find(name: str) -> tuple[nn.Module, ModelCard]:
         return _segmentation_models(_download(name))
     raise ModelError(
         f"unknown model {name!r}: give {', '.join(BUILT_IN)}, a segmentation_models_pytorch folder or "
-        "hub id, a .pt2 file, or module:callable (with --weights for a checkpoint)"
+        "hub id, a .fastseg or .pt2 file, or module:callable (with --weights for a checkpoint)"
     )
 
 

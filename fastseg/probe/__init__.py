@@ -7,4 +7,15 @@ from fastseg.probe.rule import Sides, SizeRule, size_rule
 from fastseg.probe.shapes import Outcome, Probe
 from fastseg.probe.snapshot import snapshot
 
-__all__ = ["ModuleProbe", "Opening", "Outcome", "Probe", "Sides", "SizeRule", "main_output", "opening", "size_rule", "snapshot"]
+__all__ = [
+    "ModuleProbe",
+    "Opening",
+    "Outcome",
+    "Probe",
+    "Sides",
+    "SizeRule",
+    "main_output",
+    "opening",
+    "size_rule",
+    "snapshot",
+]

@@ -46,7 +46,7 @@ class SizeRule:
 
 
 def size_rule(accepts: Callable[[Pair], bool], known: Pair) -> SizeRule | None:
-    """None if the sides cannot grow one by one from the `known` size, as in a model of one size or shape."""
+    """From a size that the model accepts. None if its sides follow no pattern."""
     accepts = cache(accepts)
     h, w = known
     if min(known) < 256:  # so that one side's smallness does not count against the other
@@ -64,8 +64,6 @@ def size_rule(accepts: Callable[[Pair], bool], known: Pair) -> SizeRule | None:
 
 def _sides(accepts: Callable[[int], bool], known: int) -> Sides | None:
     """Tries one side after another, until a repeating pattern also explains the distant ones."""
-    if not accepts(known + 256) and not accepts(2 * known):
-        return None
     taken = ""
     while len(taken) < MAX_SCANNED:
         taken += "01"[accepts(len(taken) + 1)]

@@ -1,8 +1,8 @@
 """A traced model as one file, and as a network that needs nothing but that file."""
 
-from fastseg.saved.container import SUFFIX, from_bytes, read, to_bytes
+from fastseg.saved.container import SUFFIX, read, to_bytes
 from fastseg.saved.contents import Model, Saved
-from fastseg.saved.network import SavedNetwork
+from fastseg.saved.network import network_of
 from fastseg.saved.pickling import pickled, unpickled
 from fastseg.saved.survey import portable
 
@@ -10,8 +10,7 @@ __all__ = [
     "SUFFIX",
     "Model",
     "Saved",
-    "SavedNetwork",
-    "from_bytes",
+    "network_of",
     "pickled",
     "portable",
     "read",

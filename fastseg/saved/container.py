@@ -36,7 +36,9 @@ def to_bytes(saved: Saved) -> bytes:
 def read(path: Path) -> Saved:
     try:
         if not path.is_file():
-            raise ModelError(f"cannot load {path}: {'it is not a' if path.exists() else 'there is no such'} file")
+            raise ModelError(
+                f"cannot load {path}: {'it is not a' if path.exists() else 'there is no such'} file"
+            )
         with path.open("rb") as file:
             return _load(file, str(path))
     except OSError as error:
@@ -62,7 +64,9 @@ def unpacked(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if type(version) is not int or version < 1:
         raise ValueError("it is damaged: it has no version")
     if version > VERSION:
-        raise ValueError(f"it is of format version {version}, and this fastseg reads up to {VERSION}; upgrade fastseg")
+        raise ValueError(
+            f"it is of format version {version}, and this fastseg reads up to {VERSION}; upgrade fastseg"
+        )
     file.seek(0)
     try:
         tensors = safetensors.torch.load(file.read())
@@ -90,7 +94,9 @@ def _document(file: BinaryIO) -> dict[str, Any]:
     if header.startswith(b"{"):
         try:
             match json.loads(header):
-                case {"__metadata__": {"fastseg": str(text)}} if isinstance(document := json.loads(text), dict):
+                case {"__metadata__": {"fastseg": str(text)}} if isinstance(
+                    document := json.loads(text), dict
+                ):
                     return document
         except ValueError as error:
             raise ValueError(f"it is damaged or cut short ({one_line(error)})") from error

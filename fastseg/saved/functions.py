@@ -78,4 +78,6 @@ def function_named(name: str) -> Any:
 def _only_computes(schema: Any) -> bool:
     """The same names also cover functions with an `out` argument, and TorchScript's on lists and strings."""
     gives_tensors = {str(result.type) for result in schema.returns} in ({"Tensor"}, {"List[Tensor]"})
-    return gives_tensors and not any(arg.is_write and (i or arg.is_out) for i, arg in enumerate(schema.arguments))
+    return gives_tensors and not any(
+        arg.is_write and (i or arg.is_out) for i, arg in enumerate(schema.arguments)
+    )

@@ -31,7 +31,9 @@ def fits(node: Node) -> bool:
         case ops.Resample(mode, aligned, factors, antialias), [x]:
             return _scales(x, factors, shape) and not (mode == "area" and (aligned or factors or antialias))
         case ops.Extend(mode, padding), [x]:
-            return _whole(0, *padding) and all(_extends(mode, padding[i], x.hw[i], shape.hw[i]) for i in (0, 1))
+            return _whole(0, *padding) and all(
+                _extends(mode, padding[i], x.hw[i], shape.hw[i]) for i in (0, 1)
+            )
         case ops.Crop(origin), _:
             return _whole(-MAX_SIDE, *origin)
         case ops.Channels(start), _:
@@ -66,7 +68,7 @@ def _whole(least: int, *numbers: Any) -> bool:
 
 
 def _convolves(op: ops.Conv, axis: int, x: Shape, shape: Shape) -> bool:
-    """ "Same" padding, and a deconvolution of stride 1, may reach a little past the padding."""
+    """A deconvolution of stride 1, and "same" padding, may reach a little past the padding."""
     stride, padding, dilation = op.stride[axis], op.padding[axis], op.dilation[axis]
     if not _whole(1, stride, dilation) or not _whole(-MAX_SIDE, padding):
         return False

@@ -4,13 +4,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from fastseg import reference
 from fastseg.backends import TorchBackend
 from fastseg.cache import Cache
 from fastseg.errors import InputError, UnsupportedError
 from fastseg.ir import Graph, Shape
-from fastseg.network import Network, Static
+from fastseg.network import ModuleNetwork, Network, Static
 from fastseg.plan import check_size
 from fastseg.probe import Outcome, Probe, main_output
 from fastseg.saved import checks, geometry
@@ -44,7 +45,9 @@ class SavedProbe(Probe):
         except ValueError as error:
             return Outcome(str(error))
         main = main_output(static.nest(list(static.outputs)))
-        return Outcome(None, main.shape, path.ending) if main in static.outputs and not main.dtype else Outcome()
+        return (
+            Outcome(None, main.shape, path.ending) if main in static.outputs and not main.dtype else Outcome()
+        )
 
     def check(self, request: TensorRequest) -> None:
         super().check(request)
@@ -105,6 +108,10 @@ class SavedNetwork(Network):
         graph = self._on_device.get(request, lambda _: static.graph.map(backend.moved))
         outputs = zip(reference.run(graph, *images), static.outputs, strict=True)
         return static.nest([y.reshape(form.shape).to(form.dtype or y.dtype) for y, form in outputs])
+
+
+def network_of(model: nn.Module | Model, device: torch.device) -> Network:
+    return SavedNetwork(model, device) if isinstance(model, Model) else ModuleNetwork(model, device)
 
 
 def _path(form: Form, shapes: tuple[Shape, ...]) -> Path | None:

@@ -70,7 +70,9 @@ def _argument(value: Any) -> bool:
     return several(_argument)(value) or isinstance(value, Tensor) or _PLAIN_ARGUMENT(value)
 
 
-_PLAIN_ARGUMENT = a(type(None), bool, int, float, str, Formula, ops.Argument, ops.Earlier, *map(type, CONSTANTS.values()))  # fmt: skip
+_PLAIN_ARGUMENT = optional(
+    a(bool, int, float, str, Formula, ops.Argument, ops.Earlier, *map(type, CONSTANTS.values()))
+)
 FLAG, TEXT, NUMBER = a(bool), a(str), a(int, float)
 SIZE = a(int, Formula)  # `checks` sees its value
 PAIR, FACTORS = pair(SIZE), optional(pair(a(int, float, Formula)))
@@ -120,7 +122,10 @@ OPS: Table = {
     "concat": (ops.Concat, {}),
     "channels": (ops.Channels, {"start": SIZE}),
     "group_norm": (ops.GroupNorm, {"groups": whole(1), "eps": NUMBER}),
-    "across_channels": (ops.AcrossChannels, {"kind": among("softmax", "log_softmax", "layer_norm"), "eps": NUMBER}),
+    "across_channels": (
+        ops.AcrossChannels,
+        {"kind": among("softmax", "log_softmax", "layer_norm"), "eps": NUMBER},
+    ),
     "reshape": (ops.Reshape, {}),
     "add": (ops.Add, {}),
     "mul": (ops.Mul, {}),
@@ -141,11 +146,19 @@ RECORDS: Table = {
     ),
     "argument": (ops.Argument, {"index": whole(0), "shape": either(a(Shape), several(SIZE, 0, 16))}),
     "earlier": (ops.Earlier, {"index": whole(0)}),
-    "formula": (Formula, {"function": among(*FUNCTIONS), "args": several(optional(a(bool, int, float, Formula)), 1, 256)}),
+    "formula": (
+        Formula,
+        {"function": among(*FUNCTIONS), "args": several(optional(a(bool, int, float, Formula)), 1, 256)},
+    ),
     "shape": (Shape, dict.fromkeys("nchw", SIZE)),
     "node": (
         Node,
-        {"op": a(*(kind for kind, _ in OPS.values())), "inputs": several(a(Node)), "shape": a(Shape), "name": TEXT},
+        {
+            "op": a(*(kind for kind, _ in OPS.values())),
+            "inputs": several(a(Node)),
+            "shape": a(Shape),
+            "name": TEXT,
+        },
     ),
     "graph": (Graph, {"outputs": several(a(Node), 1)}),
     "slot": (Slot, {"rank": whole(0, 4)}),
@@ -153,7 +166,11 @@ RECORDS: Table = {
     "output": (Output, {"shape": several(SIZE, 0, 16), "dtype": among(None, torch.int64)}),
     "nest": (
         Nest,
-        {"kind": among(*KINDS), "items": several(optional(a(Nest, Slot, Fixed, Output))), "keys": several(a(str, int))},
+        {
+            "kind": among(*KINDS),
+            "items": several(optional(a(Nest, Slot, Fixed, Output))),
+            "keys": several(a(str, int)),
+        },
     ),
     "path": (
         Path,

@@ -32,9 +32,14 @@ def portable(network: Network, preprocess: Preprocess) -> Model:
         return replace(network.model, opening=opening_now(network))
     assert isinstance(network, ModuleNetwork)
     calls = dict(network.probe.first_calls)
-    if ONE_IMAGE not in calls and (shape := next(filter(network.probe.accepts, _guesses(network, preprocess)), None)):
+    if ONE_IMAGE not in calls and (
+        shape := next(filter(network.probe.accepts, _guesses(network, preprocess)), None)
+    ):
         calls[ONE_IMAGE] = TensorRequest((shape,))
-    forms, cause = [], "it accepts none of the usual inputs; call it once first, or give Preprocess(size=...) or --size"
+    forms, cause = (
+        [],
+        "it accepts none of the usual inputs; call it once first, or give Preprocess(size=...) or --size",
+    )
     for call in calls.values():
         try:
             forms.append(_form(network, call))
@@ -63,6 +68,7 @@ def _guesses(network: ModuleNetwork, preprocess: Preprocess) -> Iterator[Shape]:
 def _form(network: ModuleNetwork, first: TensorRequest) -> Form:
     traces = {found: call for found, call, _ in network.traces if call.signature == first.signature}
     traces = traces or {network.new_trace(first): first}
+    n, _, h, w = first.shapes[0]
 
     def covered(call: TensorRequest) -> bool:
         with contextlib.suppress(ArithmeticError):  # a guard may divide by a side that has shrunk to 0
@@ -70,10 +76,15 @@ def _form(network: ModuleNetwork, first: TensorRequest) -> Form:
         return False
 
     def accepts(size: Pair) -> bool:
-        call = _resized(first, first.shapes[0].n, size)
+        call = _resized(first, n, size)
         return network.probe.takes(call, covered(call))
 
-    rule = size_rule(accepts, first.shapes[0].hw)
+    def grows(*sizes: Pair) -> bool:
+        return any(covered(_resized(first, n, size)) or accepts(size) for size in sizes)
+
+    # In a model of one size, area or shape, the guards tell more than a rule for each side could.
+    free = grows((h + 256, w), (2 * h, w)) and grows((h, w + 256), (h, 2 * w))
+    rule = size_rule(accepts, (h, w)) if free else None
     # No trace can be made later, so the model's other branches are traced now.
     samples, wanted = _samples(network, first, rule), len(traces) + MAX_FURTHER_TRACES
     for call in samples:
