@@ -12,14 +12,15 @@ from support import CPU, Net, assert_best_class, compiled, eager, error, expecte
 from torch import nn
 
 import fastseg
-from fastseg import FallbackWarning, InputError, UnsupportedError, network
+from fastseg import FallbackWarning, InputError, UnsupportedError
+from fastseg.trace import trace
 
 
 @pytest.fixture
 def traces(monkeypatch):
-    shapes, trace = [], network.trace
+    shapes = []
     monkeypatch.setattr(
-        network, "trace", lambda model, shape, **kw: shapes.append(shape) or trace(model, shape, **kw)
+        "fastseg.trace.trace", lambda model, shape, **kw: shapes.append(shape) or trace(model, shape, **kw)
     )
     return shapes
 

@@ -327,10 +327,8 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     torch.save((model := tiny_fcn()).state_dict(), "w.pt")
     Image.fromarray(image := picture(8, 10)).save("in.png")
-    assert (
-        main(["compile", "--model", "support:tiny_fcn", "--weights", "w.pt", "--mean", "0.4", "--order", "bgr", "-o", "m.fastseg"])
-        == 0
-    )
+    command = "compile --model support:tiny_fcn --weights w.pt --mean 0.4 --order bgr -o m.fastseg"
+    assert main(command.split()) == 0
     script = (
         "import sys; from fastseg.cli import main;"
         "assert not main('run in.png --model m.fastseg --std 0.1 --masks mask.png --device cpu'.split());"
