@@ -56,6 +56,14 @@ class Preprocess:
         return count if count > 1 else None
 
     @property
+    def is_for_bytes(self) -> bool:
+        """Whether its numbers were plainly chosen for pixels from 0 to 255."""
+        largest = max(*_numbers("mean", self.mean), *_numbers("std", self.std))
+        return self.scale is not BYTE_SCALE and (
+            self.scale == BYTE_SCALE or (self.scale == 1 and largest <= 255)
+        )
+
+    @property
     def given(self) -> dict[str, Any]:
         """The fields that were set on purpose. A copy of a default would no longer count as the default."""
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not f.default}

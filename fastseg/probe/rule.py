@@ -69,7 +69,7 @@ def _sides(accepts: Callable[[int], bool], known: int) -> Sides | None:
         taken += "01"[accepts(len(taken) + 1)]
         for period in range(1, len(taken) // 2 + 1) if len(taken) >= STEADY else ():
             tail, sides = taken[-max(2 * period, STEADY) :], Sides(taken, period)
-            distant = (known + step for step in STEPS)
+            distant = (side for step in STEPS for side in (known + step, *sides.first(1, known + step)))
             if tail[period:] == tail[:-period] and all((side in sides) == accepts(side) for side in distant):
                 return sides
     return None

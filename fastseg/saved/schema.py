@@ -185,7 +185,15 @@ RECORDS: Table = {
     "sides": (Sides, {"taken": lambda text: TEXT(text) and len(text) <= 2**12, "period": whole(1)}),
     "size_rule": (SizeRule, {"heights": a(Sides), "widths": a(Sides), "too_small": pair(whole(0, 2**31))}),
     "form": (Form, {"arguments": a(Nest), "paths": several(a(Path), 1, 64), "sizes": optional(a(SizeRule))}),
-    "opening": (Opening, {"grey": FLAG, "full_scale": among(None, 1, 255), "size": optional(pair(whole(1)))}),
+    "opening": (
+        Opening,
+        {
+            "grey": FLAG,
+            "full_scale": among(None, 1, 255),
+            "size": optional(pair(whole(1))),
+            "channels": optional(whole(1)),
+        },
+    ),
     "model": (Model, {"forms": several(a(Form), 1, 64), "opening": a(Opening), "keyword": optional(TEXT)}),
     "preprocess": (
         Preprocess,

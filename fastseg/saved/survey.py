@@ -57,12 +57,12 @@ def opening_now(network: Network) -> Opening:
 
 def _guesses(network: ModuleNetwork, preprocess: Preprocess) -> Iterator[Shape]:
     yield from (call.shapes[0] for call in network.probe.first_calls.values())
-    convolved = next((weight.shape[1] for weight in network.model.parameters() if weight.ndim == 4), 3)
-    for channels in dict.fromkeys([1 if network.opening.grey else preprocess.channels or 3, convolved]):
-        for size in filter(None, (preprocess.size, network.opening.size)):
-            yield from filter(None, [network.probe.padded(Shape(1, channels, *size))])
-        yield from (Shape(1, channels, side, side) for side in USUAL_SIDES)
-        yield from filter(None, [network.probe.padded(Shape(1, channels, 224, 224))])
+    opening = network.opening
+    channels = 1 if opening.grey else opening.channels or preprocess.channels or 3
+    for size in filter(None, (preprocess.size, opening.size)):
+        yield from filter(None, [network.probe.padded(Shape(1, channels, *size))])
+    yield from (Shape(1, channels, side, side) for side in USUAL_SIDES)
+    yield from filter(None, [network.probe.padded(Shape(1, channels, 224, 224))])
 
 
 def _form(network: ModuleNetwork, first: TensorRequest) -> Form:
