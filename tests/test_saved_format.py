@@ -205,6 +205,13 @@ def test_a_value_of_absurd_size_is_not_allocated(parts, tmp_path):
         fastseg.load(written(tmp_path, *parts))(KNOWN["x"])
 
 
+def test_a_call_of_absurd_size_is_not_made(parts, tmp_path):
+    huge = {"is": "call", "function": {"function": "aten.ones.default"}, "args": [[2**20, 2**20]]}
+    records(parts[0], "foreign")[0]["calls"].insert(0, huge)
+    with pytest.raises(ModelError, match="too large"):
+        fastseg.load(written(tmp_path, *parts))
+
+
 def mutate(document, chance):
     spots = list(places(document))
     near = [(holder, key) for holder, key in spots if type(holder[key]) is int]

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fastseg import reference
 from fastseg.building import quietly
 from fastseg.errors import one_line
 from fastseg.ir import Binding, Formula, Graph, Node, Shape, ops, verify
+from fastseg.plan.planner import MAX_ELEMENTS
 from fastseg.saved import geometry
 from fastseg.saved.contents import Form, Model, Path
 from fastseg.saved.nests import filled, leaves_of
@@ -102,6 +104,22 @@ def _fits(node: Node, shapes: Sequence[Shape]) -> bool:
     return geometry.fits(node)
 
 
+class _Hollow:
+    """A function that makes its new tensors on the meta device too."""
+
+    def __init__(self, function: Any, is_last: bool) -> None:
+        self._function, self._is_last = function, is_last  # the last one's size is the node's
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if schema := getattr(self._function, "_schema", None):
+            kwargs |= {x.name: "meta" for x in schema.arguments if x.name == "device" and x.kwarg_only}
+            args = (args[0].clone(), *args[1:]) if schema.is_mutable else args
+        result = self._function(*args, **kwargs)
+        if not self._is_last and any(x.numel() > MAX_ELEMENTS for x in tree_leaves(result)):
+            raise OverflowError("a value is too large")
+        return result
+
+
 def _runs_hollow(node: Node, op: ops.Foreign) -> bool:
     """On meta tensors, which shows torch the arguments without allocating what they ask for."""
 
@@ -110,7 +128,10 @@ def _runs_hollow(node: Node, op: ops.Foreign) -> bool:
             return value.to("meta") if isinstance(value, Tensor) else torch.device("meta")
         return tuple(map(hollow, value)) if isinstance(value, tuple) else value
 
-    calls = tuple(ops.Call(call.function, hollow(call.args), hollow(call.kwargs)) for call in op.calls)
+    calls = tuple(
+        ops.Call(_Hollow(call.function, call is op.calls[-1]), hollow(call.args), hollow(call.kwargs))
+        for call in op.calls
+    )
     inputs = [torch.empty(x.shape, device="meta") for x in node.inputs]
     try:
         with quietly():
