@@ -98,7 +98,7 @@ LARGE_MODELS = {
 
 def framed(fast, size):
     """How `segment` resizes and pads a picture, and whether a tensor of that size is accepted."""
-    accepted = not fast._network.probe.rejection(Shape(1, 3, *size))
+    accepted = fast._network.probe.accepts(Shape(1, 3, *size))
     try:
         return accepted, fast._builder._framing.fit(
             FrameRequest((1, *size, 3), torch.uint8, "rgb", "mask", None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from fastseg.ir import Pair
 
@@ -69,7 +69,12 @@ def _sides(accepts: Callable[[int], bool], known: int) -> Sides | None:
         taken += "01"[accepts(len(taken) + 1)]
         for period in range(1, len(taken) // 2 + 1) if len(taken) >= STEADY else ():
             tail, sides = taken[-max(2 * period, STEADY) :], Sides(taken, period)
-            distant = (side for step in STEPS for side in (known + step, *sides.first(1, known + step)))
-            if tail[period:] == tail[:-period] and all((side in sides) == accepts(side) for side in distant):
+            if tail[period:] == tail[:-period] and _explains(sides, accepts, [known + x for x in STEPS]):
                 return sides
     return None
+
+
+def _explains(sides: Sides, accepts: Callable[[int], bool], distant: list[int]) -> bool:
+    """A sparse pattern may reject all the distant sides, so the next that it takes are tried too."""
+    taken = (side for least in distant for side in sides.first(1, least))
+    return all((side in sides) == accepts(side) for side in chain(distant, taken))

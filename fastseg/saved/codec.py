@@ -105,7 +105,7 @@ class Decoder:
             case list():
                 return tuple(self(item, depth + 1) for item in value)
             case {"is": str(name), **given} if name in RECORDS:
-                return _record(name, {field: self(item, depth + 1) for field, item in given.items()})
+                return _record(name, {str(field): self(item, depth + 1) for field, item in given.items()})
             case {"shared": int(place)} if 0 <= place < len(self._shared):
                 return self._shared[place]
             case {"tensor": str(name)} if name in self._tensors:

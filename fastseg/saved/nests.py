@@ -1,5 +1,6 @@
 """A model's arguments and results, arranged as it arranges them but without its library's classes."""
 
+import copyreg
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -92,7 +93,7 @@ def _named_tuple(keys: Any, items: Sequence[Any]) -> Any:
 @cache
 def _named_tuple_class(keys: tuple[str, ...]) -> Any:
     kind: Any = namedtuple("Outputs", keys, rename=True)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (_named_tuple, (keys, tuple(self)))  # pickle cannot import the class
+    copyreg.pickle(kind, lambda value: (_named_tuple, (keys, tuple(value))))  # no import finds the class
     return kind
 
 
