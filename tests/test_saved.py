@@ -342,6 +342,8 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     for command, message in [
         ("bench --model m.fastseg", "no PyTorch model to compare with"),
         ("explain --model m.fastseg --weights w.pt", "its own weights"),
+        ("explain --model m.fastseg --num-classes 3", "does not apply"),
+        ("compile --model pan -o pan.fastseg", "weights"),
         ("explain --model none.fastseg", "no such file"),
         ("compile --model m.fastseg -o m.bin", "must end in .fastseg"),
         (f"compile --model {STREET / 'pan'} -o no/m.fastseg", "cannot write"),

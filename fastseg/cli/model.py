@@ -1,7 +1,7 @@
 """The compiled model that a command's arguments describe."""
 
 from argparse import Namespace
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from PIL import Image
@@ -11,6 +11,7 @@ from fastseg import saved
 from fastseg.compiler import CompiledModel, compile
 from fastseg.errors import InputError
 from fastseg.models.card import ModelCard
+from fastseg.models.catalogue import Choices
 from fastseg.models.loading import is_saved, load_model
 
 DEFAULT_SIZE = (512, 512)  # of the frame, for a command that reads no video
@@ -19,7 +20,11 @@ DEFAULT_SIZE = (512, 512)  # of the frame, for a command that reads no video
 def compiled_model(args: Namespace, need_trained: bool = True) -> CompiledModel:
     if is_saved(args.model):
         return compile_as_asked(*_saved_model(args), args)
-    return compile_as_asked(*load_model(args.model, args.weights, need_trained), args)
+    return compile_as_asked(*load_model(args.model, args.weights, need_trained, choices(args)), args)
+
+
+def choices(args: Namespace) -> Choices:
+    return Choices(**{choice.name: getattr(args, choice.name) for choice in fields(Choices)})
 
 
 def compile_as_asked(model: nn.Module | saved.Model, card: ModelCard, args: Namespace) -> CompiledModel:
@@ -47,6 +52,7 @@ def default_frame(fast: CompiledModel) -> Image.Image:
 
 
 def _saved_model(args: Namespace) -> tuple[saved.Model, ModelCard]:
+    choices(args).allow(args.model)
     if args.weights:
         raise InputError(
             f"{args.model} holds its own weights; --weights is for the model that it was made from"
