@@ -80,7 +80,7 @@ def compile(
     fast = CompiledModel(
         model,
         Options(Target.of(device), precision, backend, strict, tune),
-        preprocess or Preprocess.of(model),
+        preprocess or (Preprocess.of(model) if isinstance(model, nn.Module) else Preprocess()),
         classes,
     )
     if example is not None:

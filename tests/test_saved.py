@@ -68,7 +68,7 @@ def checking(net, x):
 
 
 def insisting(net, x):
-    assert torch.compiler.is_compiling() or x.shape[2:] == (256, 256)
+    assert torch.compiler.is_compiling() or x.shape[2:] == (32, 32)
     return net.conv(x)
 
 
@@ -80,7 +80,6 @@ MODELS = {
     "shrinking": lambda: nn.Sequential(nn.Conv2d(3, 4, 5), nn.MaxPool2d(3), nn.Conv2d(4, 3, 3)),
     "normed": lambda: nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.InstanceNorm2d(4)),
     "checking": lambda: Net(checking, conv=nn.Conv2d(3, 4, 1)),
-    "insisting": lambda: Net(insisting, conv=nn.Conv2d(3, 4, 1)),
     "classifier": lambda: nn.Sequential(nn.Conv2d(3, 2, 4, 4), nn.Flatten(), nn.Linear(128, 6), nn.Sigmoid()),
     "branching": lambda: Net(lambda net, x: net.conv(x if x.shape[2] > 40 else -x), conv=nn.Conv2d(3, 4, 3)),
 }
@@ -124,6 +123,13 @@ def test_every_size_is_treated_as_by_the_original(name, path):
         scores = [torch.from_numpy(each.segment(image, output="scores")) for each in (loaded, fast)]
         assert error(*scores) < 1e-4
         assert (loaded.segment(image) == fast.segment(image)).mean() > 0.999
+
+
+def test_a_model_that_insists_on_one_size_unless_it_is_exported(path):
+    fast = fastseg.compile(Net(insisting, conv=nn.Conv2d(3, 4, 1)))
+    loaded = reloaded(fast, path)
+    for size in [(20, 30), (32, 32), (32, 33), (64, 64)]:
+        assert framed(loaded, size) == framed(fast, size)
 
 
 def test_the_street_model_pads_and_rejects_as_before(street, path):
@@ -316,6 +322,12 @@ def test_copies_keep_their_settings(copied, tiny):
     assert torch.equal(copied(fastseg.compile(Moody()))(-x.abs()), x.abs())
     with pytest.raises(UnsupportedError, match="strict"):
         copied(fastseg.compile(Moody(), strict=True))(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_pickled():
+    fast = fastseg.compile(torch.jit.trace(tiny_fcn(), x := torch.randn(1, 3, 4, 4)), backend="torch")
+    assert torch.equal(pickle.loads(pickle.dumps(fast))(x), fast(x))
 
 
 def test_what_can_be_neither_pickled_nor_saved():

@@ -1,6 +1,8 @@
 """A network as bytes for another process of the same program. Unlike a file, these may run code."""
 
+import io
 import pickle
+from typing import Any
 
 import torch
 
@@ -18,7 +20,8 @@ def pickled(network: Network, preprocess: Preprocess) -> bytes:
     problem = None
     if isinstance(network, ModuleNetwork):
         try:
-            return pickle.dumps((network.model, opening_now(network)))
+            _Pickler(content := io.BytesIO()).dump((network.model, opening_now(network)))
+            return content.getvalue()
         except Exception as error:
             problem = one_line(error)
     try:
@@ -33,3 +36,11 @@ def unpickled(content: bytes, device: torch.device) -> Network:
         return SavedNetwork(from_bytes(source).model, device)
     model, opening = source
     return ModuleNetwork(model, device, opening)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.jit.ScriptModule):
+            return NotImplemented
+        torch.jit.save(value, content := io.BytesIO())
+        return torch.jit.load, (io.BytesIO(content.getvalue()),)
