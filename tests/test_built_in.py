@@ -225,7 +225,7 @@ def test_own_kernels_and_one_trace(name):
     for shape in [(1, 3, 45, 70), (2, 3, 64, 33), (1, 3, 250, 231), (1, 3, 1, 1)]:
         x = torch.randn(shape)
         assert error(fast(x), eager(model, x)) < 1e-4
-    assert len(fast._network._traces) == 1
+    assert len(fast._network.traces) == 1
 
 
 @pytest.mark.parametrize(

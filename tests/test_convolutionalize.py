@@ -135,7 +135,7 @@ def test_own_kernels_and_one_trace():
     fast = compiled(maps, CPU)
     for x in (torch.randn(1, 3, 21, 30), torch.randn(2, 3, 8, 12), torch.randn(1, 3, 3, 40)):
         assert error(fast(x), eager(maps, x)) < 1e-5
-    assert len(fast._network._traces) == 1
+    assert len(fast._network.traces) == 1
 
 
 LIBRARY_MODELS = {

@@ -258,7 +258,7 @@ def test_a_classifier_is_refused():
 
 def test_a_huge_untiled_image_is_refused_before_any_work(monkeypatch):
     fast, pixel = compiled(tiny_fcn(), CPU), np.zeros(3, np.uint8)
-    monkeypatch.delattr("fastseg.network.trace")
+    monkeypatch.delattr("fastseg.trace.trace")
     for huge in (np.broadcast_to(pixel, (10**6, 10**6, 3)), torch.tensor(pixel).expand(1, 20_000, 20_000, 3)):
         for call in (fast.segment, fast.prepare):
             with pytest.raises(InputError, match=r"178,956,970 pixels.*tile= or --tile"):
