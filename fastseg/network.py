@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -93,6 +94,10 @@ class ModuleNetwork(Network):
 
     def __init__(self, model: nn.Module, device: torch.device, known: Opening | None = None) -> None:
         super().__init__(device)
+        # Without a GPU, torch 2.11 keeps this in the first thread that exports, and crashes once that has
+        # ended. A stream's threads are short-lived.
+        if threading.current_thread() is threading.main_thread() and not torch.cuda.is_available():
+            torch._C._ensureCUDADeviceGuardSet()
         self.model = snapshot(model, "cpu")
         self.traces: deque[Traced] = deque(maxlen=MAX_TRACES)
         self.probe = ModuleProbe(self.model)

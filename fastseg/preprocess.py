@@ -86,8 +86,8 @@ class Preprocess:
         """The defaults give way to a model that normalises pixels from 0 to `full_scale` itself."""
         if self.mean is not IMAGENET_MEAN or self.std is not IMAGENET_STD:
             return self
-        scale = 1.0 if full_scale == 255 and self.scale is BYTE_SCALE else self.scale
-        return replace(self, mean=0.0, std=1.0, scale=scale)
+        # The default scale stays, because it alone knows the range of 16-bit pixels.
+        return replace(self, mean=0.0, std=1 / full_scale if self.scale is BYTE_SCALE else 1.0)
 
     def op(self, size: Pair, channels: int, dtype: torch.dtype, order: str) -> ops.Normalise:
         """For frames of this type and channel order."""

@@ -41,7 +41,9 @@ def test_a_model_that_normalises_is_not_normalised_twice(full_scale, form):
     model = FORMS[form](
         Net(lambda net, x: net.inner((x - net.mean) / net.std), inner=inner, mean=mean, std=std)
     )
-    assert_best_class(compiled(model, CPU, strict=False).segment(image), expected_scores(inner, image))
+    fast = compiled(model, CPU, strict=False)
+    for pixels in (image, image.astype("uint16") * 257):
+        assert_best_class(fast.segment(pixels), expected_scores(inner, image))
     assert compiled(model, CPU, preprocess=Preprocess(mean=0.5, std=0.5)).preprocess.mean == (0.5,)
 
 

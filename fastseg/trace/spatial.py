@@ -5,6 +5,8 @@ from typing import Any
 from fastseg.ir import Formula, Node, ops
 from fastseg.trace.values import Call, Deferred, Value, are_constant, pair
 
+MAX_UNPOOL_WINDOW = 2048  # pixels; FP16 holds the winner's place, and is exact up to here
+
 
 def max_pool(call: Call, x: Value, window: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Node:
     return call.node(ops.MaxPool(pair(window), pair(stride or window), pair(padding), pair(dilation)), x.node)
@@ -23,7 +25,8 @@ def unpool(call: Call, x: Any, indices: Any, _: Any) -> Node | None:
             if not isinstance(source, Value) or not are_constant(*op.window, *op.stride):
                 return None
             # Where windows overlap, torch itself leaves open which of two values a pixel gets.
-            if pair(dilation) == (1, 1) and all(op.window[axis] <= op.stride[axis] for axis in (0, 1)):
+            apart = pair(dilation) == (1, 1) and all(op.window[axis] <= op.stride[axis] for axis in (0, 1))
+            if apart and op.window[0] * op.window[1] <= MAX_UNPOOL_WINDOW:
                 pooled = source.as_image().node
                 winners = Node(op, (pooled,), x.node.shape, call.name)
                 return call.node(ops.Unpool(op, pooled.shape.hw), x.node, winners)
