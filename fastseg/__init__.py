@@ -14,7 +14,7 @@ from fastseg.errors import (
 
 if TYPE_CHECKING:
     from fastseg import models
-    from fastseg.compiler import CompiledModel, compile
+    from fastseg.compiler import CompiledModel, compile, load
     from fastseg.evaluation import evaluate
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
@@ -33,6 +33,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "evaluate",
+    "load",
     "models",
     "overlay",
 ]
@@ -42,6 +43,7 @@ _MODULES = {
     "CompiledModel": "compiler",
     "compile": "compiler",
     "evaluate": "evaluation",
+    "load": "compiler",
     "overlay": "painting",
     "Preprocess": "preprocess",
     "Result": "video.result",

@@ -474,6 +474,18 @@ def test_many_bands_in_tiles():
     assert Path("w.png").exists()
 
 
+def test_a_saved_model_has_no_eager_side(layers, capfd):
+    pair(truth=MASK)
+    layers.save("m.fastseg")
+    options = "--model m.fastseg --task segmentation --tile 2 --overlap 0"
+    assert main(["eval", "images", "labels", *options.split()]) == 0
+    text = capfd.readouterr().out
+    assert ["1", "a/b", "3", "100.00%", "100.00%"] in [line.split() for line in text.splitlines()]
+    assert "eager" not in text
+    with pytest.raises(InputError, match="a mask for each label"):  # so the file keeps the sigmoid
+        evaluate(fastseg.load("m.fastseg"), "images", "labels")
+
+
 def test_few_images_are_held_at_once(classes, monkeypatch):
     held, most, read = weakref.WeakValueDictionary(), [], scoring._read
 
