@@ -139,7 +139,7 @@ class Finish:
         width: int,
         skip: bool,
         in_registers: bool,
-        relu: bool,
+        by_tma: bool,
         pool: Pool,
         out: Image,
         row_stride: int,

@@ -74,8 +74,11 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             return getattr(x, kind)(1)
         case ops.Mean(), [x]:
             return x.mean((2, 3), keepdim=True)
-        case ops.Gate(weight, bias), [x]:
-            return _convolve(x.mean((2, 3), keepdim=True), weight, bias)
+        case ops.Gate(weight, bias, excite), [x]:
+            y = _convolve(x.mean((2, 3), keepdim=True), weight, bias)
+            return apply(excite[1], [apply(excite[0], [y], shape)], shape) if excite else y
+        case ops.Project(conv), [x, gate]:
+            return apply(conv, [x * gate], shape)
         case ops.Resize(), [x]:
             return _window(_resize(x, op), op.origin, shape.hw)
         case ops.Crop(origin), [x]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,34 +12,10 @@ from torch import Tensor
 from . import epilogue, tiles
 from .chain import take_turn
 from .epilogue import apply_steps, store
+from .filters import Filter
 from .indices import advance, divide, locate, within
-from .launch import Launch, kernel, lanes
+from .launch import Launch, kernel, lanes, spacing
 from .split import arrives_last, read_part
-
-
-class Filter(NamedTuple):
-    """Packed weights, the same for every image size.
-
-    The sum goes over `rows` x `runs` runs of `run` values that lie side by side in the input. Without
-    dilation a whole row of taps is one run, which is what makes three-channel layers efficient.
-    """
-
-    weight: Tensor  # [phase, step of the sum, output channel, depth], zero-padded
-    bias: Tensor
-    channels: int
-    rows: int
-    columns: int
-    runs: int
-    run: int
-    dilation: tuple[int, int]
-
-    @property
-    def steps(self) -> int:
-        return self.weight.shape[1]
-
-    @property
-    def depth(self) -> int:
-        return self.weight.shape[3]
 
 
 class Geometry(NamedTuple):
@@ -54,6 +29,7 @@ class Geometry(NamedTuple):
     upsample: tuple[int, int] | None = None
     pool: int = 1
     shortcut_stride: tuple[int, int] = (1, 1)
+    gated: bool = False  # whether a 1x1 window's input is first multiplied by a vector for each image
 
     @property
     def cells(self) -> tuple[int, int]:
@@ -63,44 +39,21 @@ class Geometry(NamedTuple):
 
     @property
     def phases(self) -> int:
-        return math.prod(self.upsample or (1, 1))
-
-
-def pack(weight: Tensor, bias: Tensor, pitch: int, dilation: tuple[int, int], dtype: torch.dtype) -> Filter:
-    """`weight` is [phase, out, in, rows, columns]; a plain convolution has one phase."""
-    phases, channels, inputs, rows, columns = weight.shape
-    runs = 1 if dilation[1] == 1 else columns
-    run = columns // runs * pitch
-    depth = tiles.depth(run, dtype.itemsize)
-    taps = F.pad(weight.to(dtype).permute(0, 1, 3, 4, 2), (0, pitch - inputs))
-    packed = _by_step(taps.reshape(phases, channels, rows * runs, run), depth)
-    return Filter(
-        packed, F.pad(bias, (0, -channels % tiles.WIDEST)), channels, rows, columns, runs, run, dilation
-    )
-
-
-def with_shortcut(weights: Filter, weight: Tensor, bias: Tensor) -> Filter:
-    """Appends a 1x1 convolution of another tensor to the sum. `weight` is [out, in]."""
-    steps = _by_step(weight.to(weights.weight.dtype)[None, :, None], weights.depth)
-    bias = weights.bias + F.pad(bias, (0, len(weights.bias) - len(bias)))
-    return weights._replace(weight=torch.cat([weights.weight, steps], 1), bias=bias)
-
-
-def _by_step(runs: Tensor, depth: int) -> Tensor:
-    """[phase, out, run, value] as `Filter.weight`."""
-    padded = F.pad(runs, (0, -runs.shape[3] % depth, 0, 0, 0, -runs.shape[1] % tiles.WIDEST))
-    return padded.reshape(*padded.shape[:2], -1, depth).transpose(1, 2).contiguous()
+        """The parts that no tile straddles. With a gate, they are the images."""
+        return self.batch if self.gated else math.prod(self.upsample or (1, 1))
 
 
 def work(weights: Filter, geometry: Geometry) -> tiles.Work:
     height, width = (cells * geometry.pool for cells in geometry.cells)
-    return tiles.Work(geometry.batch, height, width, weights.channels, phases=geometry.phases)
+    batch = 1 if geometry.gated else geometry.batch
+    return tiles.Work(batch, height, width, weights.channels, phases=geometry.phases)
 
 
 def choices(weights: Filter, geometry: Geometry, card: tiles.Card) -> list[tiles.Tile]:
     """The likeliest first."""
     layer = work(weights, geometry)
-    menu = tiles.menu(tiles.POINTERS, weights.channels, weights.weight.itemsize, weights.depth, card)
+    channels = min(weights.channels, weights.bundles.width) if weights.bundles else weights.channels
+    menu = tiles.menu(tiles.POINTERS, channels, weights.weight.itemsize, weights.depth, card)
     return [
         choice
         for tile in tiles.ranked(menu, layer, card)
@@ -115,7 +68,7 @@ def scratch_bytes(weights: Filter, geometry: Geometry, tile: tiles.Tile) -> int:
 
 def conv(
     x: Tensor,
-    shortcut: Tensor | None,
+    second: Tensor | None,
     out: Tensor,
     weights: Filter,
     geometry: Geometry,
@@ -124,19 +77,20 @@ def conv(
     scratch: Tensor,
     overflow: Tensor | None,
 ) -> Launch:
-    """`shortcut` is what `with_shortcut`'s weights apply to. With a pool, `out` may be a rectangle."""
-    (in_vectors, in_lanes), (out_vectors, out_lanes) = lanes(x), lanes(out)
-    projected = x if shortcut is None else shortcut
-    shortcut_vectors, shortcut_lanes = lanes(projected)
+    """`second` is the gate, or the shortcut's input. With a pool, `out` may be a rectangle."""
+    in_lanes, (out_vectors, out_lanes), out_spacing = lanes(x)[1], lanes(out), spacing(out)
+    other = x if second is None else second
+    second_vectors, second_lanes = lanes(other)
     out, out_placement = _placed(out)
     operands, names = epilogue.arguments(steps)
     blocks = work(weights, geometry).blocks(tile)
     counters = torch.zeros(blocks if tile.splits > 1 else 1, dtype=torch.int32, device=x.device)
     args = (
-        x, shortcut, weights.weight, weights.bias, out, operands,
-        scratch.view(torch.float32), counters, overflow,
-        *x.shape[:3], in_vectors, *geometry.size, *geometry.cells, out_vectors, *out_placement,
-        *projected.shape[1:3], shortcut_vectors, *geometry.shortcut_stride,
+        x, *((None, second) if geometry.gated else (second, None)), weights.weight, weights.bias, out,
+        operands, scratch.view(torch.float32), counters, overflow,
+        *x.shape[:3], spacing(x), weights.span // in_lanes, *(weights.bundles or (0, 0, 0))[:3],
+        *geometry.size, *geometry.cells, out_vectors, out_spacing, *out_placement,
+        *other.shape[1:3], second_vectors, spacing(other), *geometry.shortcut_stride,
         *(geometry.upsample or geometry.stride), *geometry.padding, *weights.dilation,
         weights.rows, weights.columns, weights.runs, weights.run // in_lanes, len(weights.bias),
         tile.splits, math.ceil(weights.steps / tile.splits),
@@ -145,8 +99,10 @@ def conv(
         "STEPS": names,
         "POOL": geometry.pool,
         "TRANSPOSED": geometry.upsample is not None,
+        "GROUPED": weights.bundles is not None,
+        "GAPS": weights.run > weights.span and (weights.bundles is not None or not x.is_contiguous()),
         "IN_LANES": in_lanes,
-        "SHORTCUT_LANES": shortcut_lanes,
+        "SECOND_LANES": second_lanes,
         "OUT_LANES": out_lanes,
         "PIXELS": tile.pixels,
         "CHANNELS": tile.channels,
@@ -165,35 +121,44 @@ def _placed(out: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
     Triton would compile again, with narrow stores, for an address that is not a multiple of 16.
     """
     batch, height, width, pitch = out.shape
-    first = out.data_ptr() % 16 // (pitch * out.itemsize)
-    start = out.storage_offset() - first * pitch
+    apart = spacing(out) * lanes(out)[1]
+    first = out.data_ptr() % 16 // (apart * out.itemsize)
+    start = out.storage_offset() - first * apart
     aligned = out.as_strided((batch, height, first + width, pitch), out.stride(), start)
-    return aligned, (first, out.stride(0) // pitch, out.stride(1) // pitch)
+    return aligned, (first, out.stride(0) // apart, out.stride(1) // apart)
 
 
 @kernel
 def conv_kernel(
-    x: tl.tensor, shortcut: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, operands: tl.tuple,
-    parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
-    batch: tl.int32, in_height: tl.int32, in_width: tl.int32, in_vectors: tl.int32,
+    x: tl.tensor, shortcut: tl.tensor, gate: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    operands: tl.tuple, parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
+    batch: tl.int32, in_height: tl.int32, in_width: tl.int32, in_spacing: tl.int32, span_vectors: tl.int32,
+    group_inputs: tl.int32, group_outputs: tl.int32, last_start: tl.int32,
     height: tl.int32, width: tl.int32, cells_y: tl.int32, cells_x: tl.int32, out_vectors: tl.int32,
-    out_first: tl.int32, out_image: tl.int32, out_line: tl.int32,
-    shortcut_height: tl.int32, shortcut_width: tl.int32, shortcut_vectors: tl.int32,
+    out_spacing: tl.int32, out_first: tl.int32, out_image: tl.int32, out_line: tl.int32,
+    shortcut_height: tl.int32, shortcut_width: tl.int32, second_vectors: tl.int32, second_spacing: tl.int32,
     shortcut_stride_y: tl.int32, shortcut_stride_x: tl.int32,
     stride_y: tl.int32, stride_x: tl.int32, pad_y: tl.int32, pad_x: tl.int32,
     dilation_y: tl.int32, dilation_x: tl.int32, rows: tl.int32, columns: tl.int32,
     runs: tl.int32, run_vectors: tl.int32, filters: tl.int32, splits: tl.int32, steps_per_split: tl.int32,
-    STEPS: tl.constexpr, POOL: tl.constexpr, TRANSPOSED: tl.constexpr, IN_LANES: tl.constexpr,
-    SHORTCUT_LANES: tl.constexpr, OUT_LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
-    DEPTH: tl.constexpr, SPLITTABLE: tl.constexpr, CHAINED: tl.constexpr = False,
+    STEPS: tl.constexpr, POOL: tl.constexpr, TRANSPOSED: tl.constexpr, GROUPED: tl.constexpr,
+    GAPS: tl.constexpr, IN_LANES: tl.constexpr, SECOND_LANES: tl.constexpr, OUT_LANES: tl.constexpr,
+    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, SPLITTABLE: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
     take_turn(CHAINED)
-    in_pitch, out_pitch, run = in_vectors * IN_LANES, out_vectors * OUT_LANES, run_vectors * IN_LANES
+    apart, out_pitch, run = in_spacing * IN_LANES, out_vectors * OUT_LANES, run_vectors * IN_LANES
     pixel_tile, channel_tile = divide(tl.program_id(0), tl.cdiv(out_pitch, CHANNELS))
     first, c = pixel_tile * PIXELS, channel_tile * CHANNELS + tl.arange(0, CHANNELS)
     steps_per_run = tl.cdiv(run, DEPTH)
     steps = rows * runs * steps_per_run
     weight += channel_tile * (CHANNELS * DEPTH)
+    if GROUPED:
+        x += tl.minimum(divide(channel_tile * CHANNELS, group_outputs)[0] * group_inputs, last_start) // 8 * 8
+    if gate is not None:
+        first += tl.program_id(2) * height * width
+        batch = tl.program_id(2) + 1  # so that the tile ends with its image
+        gate += tl.program_id(2) * second_spacing * SECOND_LANES
 
     # The pixels of one pool window are neighbours in the tile.
     pixel = first + tl.arange(0, PIXELS)
@@ -215,9 +180,9 @@ def conv_kernel(
     else:
         valid = pixel < batch * height * width
 
-    line = in_width * in_pitch
+    line = in_width * apart
     k = tl.arange(0, DEPTH)
-    along = (left * in_pitch)[:, None] + k[None, :]
+    along = (left * apart)[:, None] + k[None, :]
     start = ((n * in_height + top) * line)[:, None] + along
     top = tl.where(valid, top, in_height)  # a pixel that does not exist reads nothing
     in_step = tl.arange(0, CHANNELS)[:, None] * DEPTH + k[None, :]
@@ -230,18 +195,30 @@ def conv_kernel(
             r, part = divide(begin, steps_per_run)
             r, s = divide(r, runs)
     y = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    if gate is not None:
+        factors = tl.load(gate + (begin * DEPTH + k), begin * DEPTH + k < run, 0.0)
     for i in range(begin, end):
-        dy, dx = r * dilation_y, s * dilation_x * in_pitch + part * DEPTH
+        dy, dx = r * dilation_y, s * dilation_x * apart + part * DEPTH
+        if GAPS:  # between the taps of a run lie channels that are not this tile's
+            tap = divide(part * (DEPTH // IN_LANES) + k // IN_LANES, span_vectors)[0]
+            dx += (tap * (in_spacing - span_vectors) * IN_LANES)[None, :]
         inside = within(top + dy, in_height)[:, None] & within(along + dx, line)
         patch = tl.load(x + (start + (dy * line + dx)), inside & (part * DEPTH + k < run)[None, :], 0.0)
+        if gate is not None:  # loaded a step ahead, since Triton does not pipeline so small a load
+            patch *= factors[None, :]
+            factors = tl.load(gate + ((i + 1) * DEPTH + k), (i + 1) * DEPTH + k < run, 0.0)
         y = _accumulate(y, patch, weight + i * filters * DEPTH + in_step)
         part, s, r = advance(part, s, r, steps_per_run, runs)
 
     if shortcut is not None:
-        pitch = shortcut_vectors * SHORTCUT_LANES
+        pitch = second_vectors * SECOND_LANES
         source_row, source_column = row * shortcut_stride_y, column * shortcut_stride_x
         present = valid & (source_row < shortcut_height) & (source_column < shortcut_width)
-        source = ((n * shortcut_height + source_row) * shortcut_width + source_column) * pitch
+        source = (
+            ((n * shortcut_height + source_row) * shortcut_width + source_column)
+            * second_spacing
+            * SECOND_LANES
+        )
         # Its steps follow the others, and each split takes those that fall in its share.
         stop = tl.minimum(begin + steps_per_split, steps + tl.cdiv(pitch, DEPTH))
         for i in range(tl.maximum(begin, steps), stop):
@@ -263,9 +240,17 @@ def conv_kernel(
             image, cell_y, cell_x = locate(cell, cells_y, cells_x)
             exists, at = image < batch, out_first + image * out_image + cell_y * out_line + cell_x
             pooled = _pool(y, valid, POOL * POOL, out.dtype.element_ty == tl.float32)
-            store(out, overflow, tl.where(exists[:, None], pooled, 0.0), at, exists, c, out_pitch)
+            store(
+                out,
+                overflow,
+                tl.where(exists[:, None], pooled, 0.0),
+                at * out_spacing * OUT_LANES,
+                exists,
+                c,
+                out_pitch,
+            )
         else:
-            store(out, overflow, y, pixel, valid, c, out_pitch)
+            store(out, overflow, y, pixel * out_spacing * OUT_LANES, valid, c, out_pitch)
 
 
 @triton.jit

@@ -13,8 +13,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import epilogue, tiles
 from .chain import take_turn
-from .conv import Filter, Geometry, work
+from .conv import Geometry, work
 from .epilogue import apply_steps, check_range
+from .filters import Filter
 from .indices import advance, divide, locate
 from .launch import Launch, kernel
 

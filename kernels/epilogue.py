@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activations import activate
 from .indices import within
+from .launch import lanes, spacing
 
 HALF_MAX = tl.constexpr(65504.0)
 
@@ -26,10 +28,11 @@ class Sampling(NamedTuple):
 
 
 class Step(NamedTuple):
-    kind: str  # "add", "mul", "relu" or "sigmoid"
+    kind: str  # "add", "mul" or an activation
     operand: Tensor | None = None
     sampling: Sampling | None = None  # None if the operand has the output's pixels
     one_channel: bool = False  # its first channel serves every output channel
+    numbers: tuple[float, float] = (0.0, 0.0)  # of an activation
 
 
 def arguments(steps: Sequence[Step]) -> tuple[tuple, tuple]:
@@ -39,58 +42,68 @@ def arguments(steps: Sequence[Step]) -> tuple[tuple, tuple]:
     floats, which are exact for any side, because Triton compiles anew for the integers in a tuple.
     """
     operands: list[tuple] = []
-    names: list[str | int] = []
-    for kind, operand, sampling, one_channel in steps:
+    names: list[str] = []
+    for kind, operand, sampling, one_channel, numbers in steps:
         mode, origin, step, centre = sampling or Sampling("same")
         if operand is None:
-            operands.append((0.0,))
+            operands.append(tuple(map(float, numbers)))
+            names += [kind, "", ""]
         else:
-            operands.append((operand, *map(float, (*operand.shape[:3], *origin, *step, centre))))
-        names += [kind, mode, operand.shape[3] if operand is not None and one_channel else 0]
+            quads = spacing(operand) * lanes(operand)[1] // 4
+            operands.append((operand, *map(float, (quads, *operand.shape[:3], *origin, *step, centre))))
+            names += [kind, mode, "one" if one_channel else "plain" if operand.is_contiguous() else "slice"]
     return tuple(operands), tuple(names)
 
 
 @triton.jit
 def _load(
-    x: tl.tensor, pixel: tl.tensor, valid: tl.tensor, c: tl.tensor, pitch: tl.tensor, ONE: tl.constexpr
+    source: tl.tuple, pixel: tl.tensor, valid: tl.tensor, c: tl.tensor, pitch: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """`ONE` is the pitch of a one-channel operand, or 0."""
-    if ONE:
-        value = tl.load(x + pixel * ONE, valid, 0.0)[:, None]
+    """`source` is a tensor, and how many times four values its pixels lie apart."""
+    x, quads = source
+    if LAYOUT == "one":
+        value = tl.load(x + pixel * quads * 4, valid, 0.0)[:, None]
     else:
+        apart = pitch if LAYOUT == "plain" else quads // 2 * 8
         value = tl.load(
-            x + ((pixel * pitch)[:, None] + c[None, :]), valid[:, None] & (c < pitch)[None, :], 0.0
+            x + ((pixel * apart)[:, None] + c[None, :]), valid[:, None] & (c < pitch)[None, :], 0.0
         )
     return value.to(tl.float32)
 
 
 @triton.jit
 def _read(
-    operand: tl.tuple, where: tl.tuple, c: tl.tensor, pitch: tl.tensor, MODE: tl.constexpr, ONE: tl.constexpr
+    operand: tl.tuple,
+    where: tl.tuple,
+    c: tl.tensor,
+    pitch: tl.tensor,
+    MODE: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    x, batch, height, width, top, left, step_y, step_x, centre = operand
+    data, quads, batch, height, width, top, left, step_y, step_x, centre = operand
+    x = data, tl.cast(quads, tl.int32)
     pixel, n, row, column, valid = where
     if MODE == "same":
-        value = _load(x, pixel, valid, c, pitch, ONE)
+        value = _load(x, pixel, valid, c, pitch, LAYOUT)
     else:
         height, width = tl.cast(height, tl.int32), tl.cast(width, tl.int32)
         first_row = tl.minimum(n, tl.cast(batch, tl.int32) - 1) * height
         row, column = row + tl.cast(top, tl.int32), column + tl.cast(left, tl.int32)
         if MODE == "crop":
             inside = valid & within(row, height) & within(column, width)
-            value = _load(x, (first_row + row) * width + column, inside, c, pitch, ONE)
+            value = _load(x, (first_row + row) * width + column, inside, c, pitch, LAYOUT)
         elif MODE == "nearest":
             row = tl.minimum(((row.to(tl.float32) + centre) * step_y).to(tl.int32), height - 1)
             column = tl.minimum(((column.to(tl.float32) + centre) * step_x).to(tl.int32), width - 1)
-            value = _load(x, (first_row + row) * width + column, valid, c, pitch, ONE)
+            value = _load(x, (first_row + row) * width + column, valid, c, pitch, LAYOUT)
         else:
             y0, y1, down = _neighbours(row, step_y, centre, height)
             x0, x1, right = _neighbours(column, step_x, centre, width)
             y0, y1 = (first_row + y0) * width, (first_row + y1) * width
-            upper = _load(x, y0 + x0, valid, c, pitch, ONE) * (1 - right)
-            upper += _load(x, y0 + x1, valid, c, pitch, ONE) * right
-            lower = _load(x, y1 + x0, valid, c, pitch, ONE) * (1 - right)
-            lower += _load(x, y1 + x1, valid, c, pitch, ONE) * right
+            upper = _load(x, y0 + x0, valid, c, pitch, LAYOUT) * (1 - right)
+            upper += _load(x, y0 + x1, valid, c, pitch, LAYOUT) * right
+            lower = _load(x, y1 + x0, valid, c, pitch, LAYOUT) * (1 - right)
+            lower += _load(x, y1 + x1, valid, c, pitch, LAYOUT) * right
             value = upper * (1 - down) + lower * down
     return value
 
@@ -109,12 +122,12 @@ def apply_steps(
 ) -> tl.tensor:
     """`y` is [pixels, channels]; `where` is each pixel's (flat index, image, row, column, validity)."""
     for i in tl.static_range(len(STEPS) // 3):
-        if STEPS[3 * i] == "relu":
-            y = tl.maximum(y, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        elif STEPS[3 * i] == "sigmoid":
-            y = tl.sigmoid(y)
+        if STEPS[3 * i + 1] == "":
+            y = activate(y, operands[i], tl.constexpr(STEPS[3 * i]))
         else:
-            value = _read(operands[i], where, c, pitch, tl.constexpr(STEPS[3 * i + 1]), STEPS[3 * i + 2])
+            value = _read(
+                operands[i], where, c, pitch, tl.constexpr(STEPS[3 * i + 1]), tl.constexpr(STEPS[3 * i + 2])
+            )
             y = y + value if STEPS[3 * i] == "add" else y * value
     return y
 
@@ -124,13 +137,14 @@ def store(
     out: tl.tensor,
     overflow: tl.tensor,
     y: tl.tensor,
-    pixel: tl.tensor,
+    at: tl.tensor,
     valid: tl.tensor,
     c: tl.tensor,
     pitch: tl.tensor,
 ) -> None:
+    """`at` is where each pixel starts in `out`."""
     stored = valid[:, None] & (c < pitch)[None, :]
-    tl.store(out + ((pixel * pitch)[:, None] + c[None, :]), y.to(out.dtype.element_ty), stored)
+    tl.store(out + (at[:, None] + c[None, :]), y.to(out.dtype.element_ty), stored)
     check_range(overflow, y)
 
 

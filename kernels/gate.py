@@ -1,7 +1,7 @@
-"""Channel means, alone or through a dense layer: the gates of attention blocks.
+"""Channel means, alone or through one or two dense layers: the gates of attention blocks.
 
-The dense layer is linear, so each block applies it to its own share of the mean, and the last block only
-adds up short vectors.
+The first dense layer is linear, so each block applies it to its own share of the mean. The last block adds up
+those short vectors, and applies the second.
 """
 
 import math
@@ -15,14 +15,16 @@ import triton.language as tl
 from torch import Tensor
 
 from . import epilogue, tiles
+from .activations import activate
 from .chain import take_turn
 from .epilogue import apply_steps, store
-from .launch import Launch, kernel, lanes
+from .launch import Launch, kernel, lanes, spacing
 from .split import arrives_last, read_part
 
 CHANNELS = 32
 PIXELS = 128
 MAX_PIXELS_ALONE = 3 * PIXELS  # sharing a sum costs three trips to memory: a store, an atomic and a load
+WEIGHTS_AT_ONCE = 16384  # of the second layer
 
 
 class Dense(NamedTuple):
@@ -35,6 +37,23 @@ def pack(weight: Tensor, bias: Tensor) -> Dense:
     spare = max(CHANNELS, triton.next_power_of_2(len(weight))) - len(weight)
     return Dense(
         F.pad(weight.T, (0, spare, 0, -weight.shape[1] % CHANNELS)).contiguous(), F.pad(bias, (0, spare))
+    )
+
+
+class Excite(NamedTuple):
+    """An activation and a second layer."""
+
+    activation: epilogue.Step
+    weight: Tensor  # [out, in], zero-padded
+    bias: Tensor
+
+
+def pack_second(weight: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`weight` is [out, in]. One block reads it all, so it is stored in the activations' precision."""
+    inputs = max(CHANNELS, triton.next_power_of_2(weight.shape[1]))
+    spare = -len(weight) % (WEIGHTS_AT_ONCE // inputs)
+    return F.pad(weight.to(dtype), (0, inputs - weight.shape[1], 0, spare)).contiguous(), F.pad(
+        bias, (0, spare)
     )
 
 
@@ -66,13 +85,16 @@ def gate(
     steps: Sequence[epilogue.Step],
     scratch: Tensor,
     overflow: Tensor | None,
+    excite: Excite | None = None,
 ) -> Launch:
     (in_vectors, in_lanes), (out_vectors, out_lanes) = lanes(x), lanes(out)
     operands, names = epilogue.arguments(steps)
+    between, *second = excite or (epilogue.Step(""), None, None)
     counters = torch.zeros(plan.batch * plan.channel_tiles, dtype=torch.int32, device=x.device)
     args = (
-        x, *(dense or (None, None)), out, operands, scratch.view(torch.float32), counters, overflow,
-        x.shape[1] * x.shape[2], in_vectors, out_vectors,
+        x, *(dense or (None, None)), tuple(map(float, between.numbers)), *second, out, operands,
+        scratch.view(torch.float32), counters, overflow,
+        x.shape[1] * x.shape[2], in_vectors, spacing(x), out_vectors, spacing(out),
     )  # fmt: skip
     constants = {
         "STEPS": names,
@@ -81,6 +103,9 @@ def gate(
         "PIXELS": PIXELS,
         "CHANNELS": CHANNELS,
         "OUTPUTS": plan.outputs,
+        "BETWEEN": between.kind,
+        "AT_ONCE": WEIGHTS_AT_ONCE // plan.outputs,
+        "num_warps": 8 if excite else 4,
     }
     grid = (plan.batch, plan.channel_tiles, plan.splits)
     return Launch(gate_kernel, grid, args, constants, split=plan.members > 1)
@@ -88,11 +113,14 @@ def gate(
 
 @kernel
 def gate_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, operands: tl.tuple,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    numbers: tl.tuple, second_weight: tl.tensor, second_bias: tl.tensor, out: tl.tensor, operands: tl.tuple,
     parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
-    pixels: tl.int32, in_vectors: tl.int32, out_vectors: tl.int32,
+    pixels: tl.int32, in_vectors: tl.int32, in_spacing: tl.int32, out_vectors: tl.int32,
+    out_spacing: tl.int32,
     STEPS: tl.constexpr, IN_LANES: tl.constexpr, OUT_LANES: tl.constexpr,
-    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, CHAINED: tl.constexpr = False,
+    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, BETWEEN: tl.constexpr,
+    AT_ONCE: tl.constexpr, CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
     take_turn(CHAINED, RUN_AHEAD=True)
     in_pitch, out_pitch = in_vectors * IN_LANES, out_vectors * OUT_LANES
@@ -102,7 +130,7 @@ def gate_kernel(
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for first in range(split * PIXELS, pixels, splits * PIXELS):
         pixel = first + tl.arange(0, PIXELS)
-        at = ((n * pixels + pixel) * in_pitch)[:, None] + c[None, :]
+        at = ((n * pixels + pixel) * in_spacing * IN_LANES)[:, None] + c[None, :]
         total += tl.load(x + at, (pixel < pixels)[:, None] & (c < in_pitch)[None, :], 0.0).to(tl.float32)
     share = tl.sum(total, 0) / pixels
 
@@ -122,8 +150,18 @@ def gate_kernel(
             y += tl.load(bias + lane)
         zero = tl.zeros((1,), tl.int32)
         where = (n + zero, n + zero, zero, zero, zero == 0)
-        result = apply_steps(y[None, :], operands, where, output, out_pitch, STEPS)
-        store(out, overflow, result, n + zero, zero == 0, output, out_pitch)
+        start = (n + zero) * out_spacing * OUT_LANES
+        if second_weight is None:
+            result = apply_steps(y[None, :], operands, where, output, out_pitch, STEPS)
+            store(out, overflow, result, start, zero == 0, output, out_pitch)
+        else:
+            hidden = activate(y, numbers, BETWEEN)[None, :]
+            for begin in range(0, out_pitch, AT_ONCE):
+                part = begin + tl.arange(0, AT_ONCE)
+                weights = tl.load(second_weight + ((part * OUTPUTS)[:, None] + lane[None, :]))
+                sums = tl.sum(weights.to(tl.float32) * hidden, 1) + tl.load(second_bias + part)
+                gates = apply_steps(sums[None, :], operands, where, part, out_pitch, STEPS)
+                store(out, overflow, gates, start, zero == 0, part, out_pitch)
 
 
 @triton.jit

@@ -41,7 +41,9 @@ class Layer(NamedTuple):
     terms: tuple[Term, ...]
     pool: tuple[int, int] = (1, 1)  # window and stride
     skip: bool = False  # whether the epilogue begins by adding a tensor like the result
-    stepped: bool = False  # whether the rest of it is more than a ReLU
+    stepped: bool = False  # whether the rest of it is more than one common activation
+    grouped: bool = False  # if so, a tile has one line of channels
+    phases: int = 1  # four in a transposed convolution, whose `size` is that of one
 
 
 class Tile(NamedTuple):
@@ -125,7 +127,7 @@ def cut(layer: Layer, tile: Tile, shared_memory: int) -> Cut | None:
         math.ceil(layer.size[1] / part[1]),
     )
     channel_tiles = math.ceil(layer.channels / tile.channels)
-    tiles = layer.batch * down * across * channel_tiles
+    tiles = layer.batch * down * across * channel_tiles * layer.phases
     return Cut(part, down, across, channel_tiles, tiles, tuple(patches), shared)
 
 
@@ -153,10 +155,10 @@ def _share_out(layer: Layer, tile: Tile, patches: list[Patch], room: int) -> Sha
 
 
 def pack(weights: list[Tensor], bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Each term's [out, in, rows, columns] as [step, out, line]: by term, then chunk, then tap."""
+    """Each term's [phase, out, in, rows, columns] as [phase, step, out, line]: by term, chunk, then tap."""
     steps = [
-        F.pad(weight.half().flatten(2), (0, 0, 0, -weight.shape[1] % LINE)).unflatten(1, (-1, LINE))
+        F.pad(weight.half().flatten(3), (0, 0, 0, -weight.shape[2] % LINE)).unflatten(2, (-1, LINE))
         for weight in weights
     ]
-    by_step = torch.cat([term.permute(1, 3, 0, 2).flatten(0, 1) for term in steps])
+    by_step = torch.cat([term.permute(0, 2, 4, 1, 3).flatten(1, 2) for term in steps], 1)
     return by_step.contiguous(), F.pad(bias, (0, -len(bias) % WIDEST))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .hopper import LINE_BYTES, Cut, Layer, Tile, cut
+from .hopper import LINE, LINE_BYTES, Cut, Layer, Tile, cut
 from .tiles import Card
 
 # (groups, blocks, channels). csrc/hopper/conv.h has a kernel for each pair of the last two.
@@ -103,6 +103,8 @@ def _candidates(layer: Layer, card: Card) -> Iterator[tuple[Tile, Cut]]:
     for groups, blocks, channels in SHAPES:
         # A tile of 32 stores a whole line of 64, so it must be the only one.
         if (channels == 32) != (layer.channels <= 32) or channels >= max(2 * layer.channels, 64):
+            continue
+        if layer.grouped and channels > LINE:
             continue
         shape = Tile(groups, blocks, channels, 1, 0)
         for residents in range(1, shape.most_residents + 1):

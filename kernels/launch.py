@@ -1,7 +1,8 @@
 """A kernel bound to its arguments, and the layout of the tensors that kernels take.
 
-Activations are contiguous N x H x W x pitch tensors. The channels past the real ones hold finite values
-that nothing depends on, so that every access is a whole, aligned vector.
+Activations are N x H x W x pitch tensors. The channels past the real ones hold finite values that nothing
+depends on, so that every access is a whole, aligned vector. A tensor is contiguous, or a slice: whole vectors
+of 8 among the channels of a wider one, whose others a kernel must neither read nor write.
 """
 
 import contextvars
@@ -29,6 +30,12 @@ def lanes(tensor: Tensor) -> tuple[int, int]:
     """The pitch as a count of vectors and their length. Their product is a pitch known to be aligned."""
     length = 8 if tensor.shape[3] % 8 == 0 else 4
     return tensor.shape[3] // length, length
+
+
+def spacing(tensor: Tensor) -> int:
+    """How far apart its pixels lie, in those vectors."""
+    apart = tensor.shape[3] if tensor.is_contiguous() else tensor.stride(2)  # a side of 1 may have any stride
+    return apart // lanes(tensor)[1]
 
 
 @dataclass(frozen=True)

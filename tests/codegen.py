@@ -10,6 +10,7 @@ import sys
 import tempfile
 from dataclasses import replace
 
+import ir_layers as ir
 import torch
 import triton
 from support import compiled
@@ -17,8 +18,9 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 from triton.backends.compiler import GPUTarget
 
+from fastseg.backends import Buffer, Memory
 from fastseg.engine import selfcheck
-from fastseg.kernels import conv
+from fastseg.kernels import conv, filters
 from fastseg.kernels.launch import Launch
 from fastseg.target import Card, Target
 
@@ -63,7 +65,7 @@ def launches_of(fast, shape):
 
 def pooled_into_rectangles(card):
     """At even and odd pixels of buffers of even and odd widths, where a pixel is 8 bytes."""
-    weights = conv.pack(torch.zeros(1, 4, 8, 1, 1), torch.zeros(4), 8, (1, 1), torch.float16)
+    weights = filters.pack(torch.zeros(1, 4, 8, 1, 1), torch.zeros(4), 8, (1, 1), torch.float16)
     geometry = conv.Geometry(2, (6, 6), (3, 3), pool=2)
     x, scratch = torch.zeros(2, 6, 6, 8).half(), torch.zeros(0)
     for left, width in [(0, 3), (1, 6), (2, 7)]:
@@ -101,6 +103,7 @@ def report(kernel, constants):
         "bulk_copies": "cp.async.bulk.tensor" in ptx,
         "operands_in_registers": bool(re.search(r"wgmma\.mma_async[^;]*\},\s*\{", ptx)),
         "driver_scratch": kernel.metadata.global_scratch_size,
+        "barriers": len(re.findall(r"\bbar(?:rier)?\.sync", ptx)),
         "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
         "stores": sorted(set(re.findall(r"st\.global\.(\S+)", ptx))),
         "dependent": kernel.metadata.launch_pdl,
@@ -112,6 +115,22 @@ def wide_shortcut():
     return nn.Sequential(
         nn.Conv2d(3, 64, 1), BasicBlock(64, 128, 2, nn.Conv2d(64, 128, 1, 2)), nn.MaxPool2d(2)
     )
+
+
+def mobile(batch, side):
+    """Depthwise layers of each tile, groups, squeeze-excite blocks and a global pool."""
+    x = ir.act(ir.depthwise(ir.source(batch, 32, side, side), 5, 2, 2), "gelu")
+    x = ir.act(ir.conv(ir.inverted_residual(x, 192, 48), 128, 3, 1, 1, groups=8), "mish")
+    return ir.pool(x, x.shape.hw, 1)
+
+
+def on_slices(engine):
+    """Its last launch, with every value among other channels."""
+    task, buffers = engine.plan.tasks[-1], {}
+    for value in (task.node, *task.node.sources):
+        *pixels, pitch = engine.plan.layouts[value].shape
+        buffers[value] = Buffer(torch.zeros(*pixels, pitch + 16).half()[..., 8:-8], value.shape.c)
+    return task.backend.build(task.node, Memory(buffers, torch.zeros(0), engine._overflow))
 
 
 def main(capability):
@@ -127,6 +146,13 @@ def main(capability):
             for shape in [(1, 3, 80, 112), (3, 3, 512, 768)]:
                 if kernels_of(launches_of(fast, shape)).keys() - found[precision].keys():
                     sizes_that_compiled.append((type(model).__name__, shape))
+    sizes = [kernels_of(ir.engine_for(mobile(*size), target).launches) for size in [(1, 6), (3, 200)]]
+    if sizes[1].keys() - sizes[0].keys():
+        sizes_that_compiled.append("mobile")
+    x = ir.source(1, 24, 8, 8)
+    found["auto"] |= sizes[0] | kernels_of(
+        [on_slices(ir.engine_for(ir.add(ir.conv(x, 24, 3, 1, 1), x), target))]
+    )
     found["rectangles"] = kernels_of(pooled_into_rectangles(target.card))
     reports = {group: [report(*kernel) for kernel in kernels.values()] for group, kernels in found.items()}
     print(

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 from fastseg.backends.gpu import TritonBackend
 from fastseg.backends.tma import TmaBackend
-from fastseg.kernels import conv, conv_tma, epilogue, gate
+from fastseg.kernels import conv, conv_tma, epilogue, filters, gate
 
 TOLERANCE = {"fp32": 1e-5, "auto": 3e-3}
 DTYPES = {"fp32": torch.float32, "auto": torch.float16}
@@ -98,7 +98,7 @@ def test_pool_writes_a_rectangle_and_nothing_else(kernel, channels, left, precis
     layer, x, dtype = nn.Conv2d(64, channels, 3), torch.randn(2, 64, 7, 9), DTYPES[precision]
     expected = F.max_pool2d(eager(layer, x), 2, ceil_mode=True).permute(0, 2, 3, 1)
     layer.requires_grad_(False).to(gpu.device)
-    weights = conv.pack(layer.weight[None], layer.bias, 64, (1, 1), dtype)
+    weights = filters.pack(layer.weight[None], layer.bias, 64, (1, 1), dtype)
     geometry = conv.Geometry(2, (5, 7), (3, 4), pool=2)
     whole = torch.full((2, 6, 9, channels), 7.0, dtype=dtype, device=gpu.device)
     x, out = x.permute(0, 2, 3, 1).contiguous().to(whole), whole[:, 2:5, left : left + 4]

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads + kLoaderThreads, Blocks * C
     init_barrier(barriers.first + 8 * threadIdx.x, threadIdx.x % 2 ? work.groups_in_tile : 1);
     show_writes_to_tma();
   }
-  if (threadIdx.x == 64) prefetch(params.inputs[0]), prefetch(params.weights), prefetch(params.out);
+  if (threadIdx.x == 64) prefetch(params.inputs[0]), prefetch(params.weights);
+  if (threadIdx.x == 64 && p.finish.by_tma) prefetch(params.out);
   sync_block();
   let_next_kernel_start();
 

@@ -1,7 +1,7 @@
 // From a warpgroup's sums to the output.
 //
 // Results gather in FP16 in the staging, laid out as TMA wants them, and leave from there. A skip and a
-// ReLU are applied on the way from the registers. Other steps, and split sums, go through FP32 sums in
+// common activation are applied in the registers. Other steps, and split sums, go through FP32 sums in
 // shared memory, where a thread can take whole vectors of 8 channels in a loop that is not unrolled.
 #pragma once
 
@@ -70,7 +70,7 @@ class Epilogue {
     if (skip) add_skip(sums);
 
     // The vectors of channels that this block finishes. In a cluster, each block has its own.
-    const int vectors = least(Channels, f.out.pitch - part.channel) / 8;
+    const int vectors = (least(Channels, f.out.channels - part.channel) + 7) / 8;
     const int first = work.begin(vectors), count = work.end(vectors) - first;
     const bool split = work.p.tile.splits > 1;
     if (f.in_registers) {
@@ -84,7 +84,7 @@ class Epilogue {
     show_writes_to_tma();
     sync_group(group);
 
-    const bool by_tma = !split && f.pool.window == 1;
+    const bool by_tma = f.by_tma;
     if (by_tma && thread == 0) {
       for (int line = 0; line < kLines; ++line)
         store_box(line_address(line), params.out, part.channel + line * kLineChannels, part.column, part.row,
@@ -171,7 +171,19 @@ class Epilogue {
   }
 
   FASTSEG_DEVICE void stage(Sums& sums) {
-    const uint32_t floor = f.relu ? kZeros : kLowest;
+    const Step& step = f.steps.at[0];
+    const auto is = [&](Operation operation) { return f.steps.count && step.operation == operation; };
+    const auto each = [&](auto function) {
+      FASTSEG_UNROLL
+      for (int i = 0; i < Blocks * Channels / 2; ++i) {
+        float& sum = sums[i / (Channels / 2)][i % (Channels / 2)];
+        sum = function(sum);
+      }
+    };
+    if (is(Operation::clamp)) each([&](float v) { return clamped(v, step.first, step.second); });
+    if (is(Operation::hardswish)) each([](float v) { return v * saturated(v * (1 / 6.0f) + 0.5f); });
+    if (is(Operation::silu)) each([](float v) { return v * reciprocal(1 + exponential(-v)); });
+    const uint32_t floor = is(Operation::relu) ? kZeros : kLowest;
     each_fragment(sums, [&](float* eight, uint32_t address) { store_fragment(address, narrowed(eight, floor)); });
   }
 
@@ -186,6 +198,8 @@ class Epilogue {
     }
   }
 
+  // In the output, of pixels that lie this far apart in a tile.
+  FASTSEG_DEVICE int apart(int pixels) const { return pixels << work.p.tile.doubled; }
   FASTSEG_DEVICE bool exists(int y, int x) const {
     return unsigned(y) < unsigned(f.height) && unsigned(x) < unsigned(f.width);
   }
@@ -195,7 +209,7 @@ class Epilogue {
     FASTSEG_ROLLED
     for (unsigned i = thread; i < kPixels * count; i += kGroupThreads) {
       const int pixel = i / count, c = 8 * (first + i % count);
-      const int y = part.row + pixel / 8, x = part.column + pixel % 8;
+      const int y = part.row + apart(pixel / 8), x = part.column + apart(pixel % 8);
       if (!exists(y, x)) continue;
       Floats value{};
       if (work.p.tile.splits == 1) {
@@ -222,7 +236,7 @@ class Epilogue {
     for (unsigned i = thread; i < pool.rows * pool.columns * count; i += kGroupThreads) {
       const unsigned cell = i / count;
       const int c = 8 * (first + i % count), down = cell / pool.columns, across = cell % pool.columns;
-      const int y = part.out_row + down, x = part.out_column + across;
+      const int y = part.out_row + apart(down), x = part.out_column + apart(across);
       if (!f.out.has(y, x)) continue;
       // The window, less what lies past an edge.
       const int top = most(down * pool.stride, -part.row), left = most(across * pool.stride, -part.column);
@@ -243,7 +257,9 @@ class Epilogue {
         }
       }
       const int64_t pixel = int64_t{part.image} * f.image_stride + y * f.row_stride + x;
-      *reinterpret_cast<Words*>(reinterpret_cast<Half*>(f.out.data) + pixel * f.out.pitch + part.channel + c) = best;
+      Half* to = reinterpret_cast<Half*>(f.out.data) + pixel * f.out.pitch + part.channel + c;
+      if (f.out.channels > 4) *reinterpret_cast<Words*>(to) = best;
+      else *reinterpret_cast<Pack<uint32_t, 2>*>(to) = {{best.lane[0], best.lane[1]}};
     }
   }
 

@@ -24,6 +24,11 @@ struct Term {
   int stride_y, stride_x, dilation_y, dilation_x, top, left;
   bool halo;  // whether one patch, with its border, serves all taps
   int patch_columns, patch_bytes;
+  int group_inputs, group_outputs, last_start;  // as in kernels/groups.py; without groups, no inputs
+
+  FASTSEG_PIXEL int first_input(unsigned output) const {
+    return group_inputs ? least(output / group_outputs * group_inputs / 8 * 8, last_start) : 0;
+  }
 };
 
 // A warpgroup sums a part: `blocks` x 8 rows and 8 columns of pixels, by `channels`.
@@ -32,6 +37,9 @@ struct Tile {
   int splits;      // how many thread blocks, in one cluster, share each sum
   bool alternate;  // the groups take tiles in turns; otherwise a tile is their parts, one below the other
   int down, across, channel_tiles, count;
+  // 1 in a transposed convolution of stride 2, where a tile takes every other pixel of every other row. Each
+  // of these four phases is a convolution with weights of its own.
+  int doubled;
 };
 
 // A window of 1 is no pool. A part gives `rows` x `columns` output pixels.
@@ -49,8 +57,8 @@ struct Finish {
   uintptr_t bias;     // floats, padded to whole tiles
   int height, width;  // before the pool
   bool skip;          // whether a skip arrives in the staging, to be added first
-  bool in_registers;  // whether the rest is at most a ReLU; otherwise it is `steps`, on the sums
-  bool relu;
+  bool in_registers;  // whether `steps` is at most one common activation, which needs no FP32 sums in memory
+  bool by_tma;        // whether a tile leaves as it is, in one copy; otherwise threads store it
   Pool pool;
   Image out;
   int row_stride, image_stride;  // of `out`, in pixels

@@ -73,11 +73,15 @@ struct Work {
   FASTSEG_DEVICE int begin(int count) const { return count * rank >> halvings; }
   FASTSEG_DEVICE int end(int count) const { return count * (rank + 1) >> halvings; }
 
-  FASTSEG_DEVICE Part part(unsigned tile, int index) const {
+  // A tile's number counts its phase first, then its channels, then its place.
+  FASTSEG_DEVICE int phase(unsigned tile) const { return tile & 3 * p.tile.doubled; }
+  FASTSEG_DEVICE unsigned without_phase(unsigned tile) const { return tile >> 2 * p.tile.doubled; }
+
+  FASTSEG_DEVICE Part part(unsigned number, int index) const {
     const Pool& pool = p.finish.pool;
-    const unsigned place = tile / p.tile.channel_tiles, line = place / p.tile.across;
-    const int row = (line % p.tile.down * groups_in_tile + index) * pool.rows;
-    const int column = place % p.tile.across * pool.columns;
+    const unsigned tile = without_phase(number), place = tile / p.tile.channel_tiles, line = place / p.tile.across;
+    const int row = ((line % p.tile.down * groups_in_tile + index) * pool.rows << p.tile.doubled) + phase(number) / 2;
+    const int column = (place % p.tile.across * pool.columns << p.tile.doubled) + phase(number) % 2;
     return {int(line / p.tile.down), int(tile % p.tile.channel_tiles * p.tile.channels), row, column,
             row * pool.stride - pool.padding, column * pool.stride - pool.padding};
   }
@@ -88,14 +92,14 @@ FASTSEG_DEVICE void load_weights(const Params& params, const Work& work, Ring ri
   const Problem& p = work.p;
   FASTSEG_ROLLED
   for (unsigned tile = work.first_tile; tile < unsigned(p.tile.count); tile += work.tile_step) {
-    const int channel = tile % p.tile.channel_tiles * p.tile.channels;
+    const int channel = work.without_phase(tile) % p.tile.channel_tiles * p.tile.channels;
     FASTSEG_ROLLED
     for (int t = 0, before = 0; t < p.term_count; ++t) {
       const int chunks = p.terms[t].chunks, taps = p.terms[t].rows * p.terms[t].columns;
       const int end = before + work.end(chunks) * taps;
       FASTSEG_ROLLED
       for (int step = before + work.begin(chunks) * taps; step < end; ++step)
-        ring.fill(params.weights, ring.slot_bytes, 0, channel, step, 0);
+        ring.fill(params.weights, ring.slot_bytes, 0, channel, step, work.phase(tile));
       before += chunks * taps;
     }
   }
@@ -109,12 +113,14 @@ FASTSEG_DEVICE void load_patches(const Params& params, const Work& work, Ring ri
     FASTSEG_ROLLED
     for (int t = 0; t < p.term_count; ++t) {
       const Term term = p.terms[t];
-      const int top = part.row * term.stride_y - term.top, left = part.column * term.stride_x - term.left;
+      const int top = (part.row * term.stride_y - term.top) >> p.tile.doubled;
+      const int left = (part.column * term.stride_x - term.left) >> p.tile.doubled;
+      const int first = term.first_input(part.channel);
       const int rows = term.halo ? 1 : term.rows, columns = term.halo ? 1 : term.columns;
       if (tile == work.first_tile && !p.settled) wait_for_previous_kernel();
       FASTSEG_ROLLED
       for (int chunk = work.begin(term.chunks), r = 0, s = 0; chunk < work.end(term.chunks);) {
-        ring.fill(params.inputs[t], term.patch_bytes, chunk * kLineChannels, left + s * term.dilation_x,
+        ring.fill(params.inputs[t], term.patch_bytes, first + chunk * kLineChannels, left + s * term.dilation_x,
                   top + r * term.dilation_y, part.image);
         if (++s == columns) s = 0, ++r;
         if (r == rows) r = 0, ++chunk;

@@ -154,6 +154,14 @@ FASTSEG_DEVICE void store_fragment(uint32_t address, const Words& w) {
                : "memory");
 }
 
+// One instruction each
+
+FASTSEG_DEVICE float saturated(float value) { return __saturatef(value); }  // to [0, 1], and NaN to 0
+FASTSEG_DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Two FP16 values in one word, the first in its low half
 
 FASTSEG_DEVICE uint32_t narrow(float first, float second) {

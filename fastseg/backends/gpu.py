@@ -7,39 +7,40 @@ from typing import ClassVar
 from fastseg.backends import layouts
 from fastseg.backends.base import Backend, Memory
 from fastseg.ir import Node, Shape, Step, ops
-from fastseg.kernels import chain, conv, epilogue, gate, pointwise
+from fastseg.kernels import chain, conv, epilogue, filters, gate, pointwise
 from fastseg.kernels.launch import Launch, compile_all
 from fastseg.kernels.tiles import Tile
 from fastseg.target import Card
 
 MAX_WEIGHTS = 2**30  # half of what 32-bit offsets reach, since packing pads them
+MAX_GATED_IMAGES = 65535  # a grid's third side
 
 
 class TritonBackend(Backend):
     name = "triton"
     handles: ClassVar[tuple[type, ...]] = (
-        ops.Conv, ops.Deconv, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity
+        ops.Conv, ops.Deconv, ops.Project, ops.MaxPool, ops.Mean, ops.Gate, ops.Resize, ops.Crop, ops.Identity
     )  # fmt: skip
     choices, convolve = staticmethod(conv.choices), staticmethod(conv.conv)
 
     def refusal(self, node: Node) -> str | None:
         if node.pool and node.pool.overlaps:
             return "no kernel for a convolution with a pool that overlaps"
-        match node.op:
-            case ops.Conv(groups=groups) if groups > 1:
-                return "no kernel for grouped convolution"
-            case ops.Conv() | ops.Deconv() if sum(op.weight.numel() for op in _terms(node)) > MAX_WEIGHTS:
-                return f"the kernels index at most {MAX_WEIGHTS:,} weights in a layer"
+        if sum(op.weight.numel() for op in _terms(node)) > MAX_WEIGHTS:
+            return f"the kernels index at most {MAX_WEIGHTS:,} weights in a layer"
+        if isinstance(node.op, ops.Project) and node.shape.n > MAX_GATED_IMAGES:
+            return "too many images, each with a gate"
         return None
 
+    def takes_slices(self, node: Node) -> bool:
+        return True
+
     def tiles(self, node: Node) -> list[Tile]:
-        if not isinstance(node.op, ops.Conv | ops.Deconv):
-            return []
-        return self.choices(*self._conv(node), self._card)
+        return self.choices(*self._conv(node), self._card) if _terms(node) else []
 
     def scratch_bytes(self, node: Node) -> int:
         match node.op:
-            case ops.Conv() | ops.Deconv():
+            case ops.Conv() | ops.Deconv() | ops.Project():
                 return conv.scratch_bytes(*self._conv(node), self.tile(node))
             case ops.Mean() | ops.Gate():
                 return self._gate(node)[1].scratch_bytes
@@ -60,52 +61,65 @@ class TritonBackend(Backend):
 
     def _launch(self, node: Node, memory: Memory) -> Launch:
         x, out = memory.buffers[node.inputs[0]].data, memory.buffers[node].data
-        steps = [_step(step, node.unpooled, memory) for step in node.epilogue if step is not node.shortcut]
+        steps = self._steps(node, memory)
         match node.op:
-            case ops.Conv() | ops.Deconv():
-                shortcut = memory.buffers[node.sources[1]].data if node.shortcut else None
+            case ops.Conv() | ops.Deconv() | ops.Project():
+                second = memory.buffers[node.sources[1]].data if node.shortcut or node.inputs[1:] else None
                 layer, chosen = self._conv(node), self.tile(node)
                 others = [t for t in self.tiles(node) if t.splits == 1 and t != chosen._replace(splits=1)]
                 first, *rest = (
-                    self.convolve(x, shortcut, out, *layer, tile, steps, memory.scratch, memory.overflow)
+                    self.convolve(x, second, out, *layer, tile, steps, memory.scratch, memory.overflow)
                     for tile in (chosen, *others)
                 )
                 return replace(first, alternatives=tuple(rest))
             case ops.Mean() | ops.Gate():
-                return gate.gate(x, out, *self._gate(node), steps, memory.scratch, memory.overflow)
+                return gate.gate(
+                    x, out, *self._gate(node), steps, memory.scratch, memory.overflow, self._excite(node)
+                )
             case ops.MaxPool(window, stride, padding, dilation):
                 return pointwise.max_pool(x, out, window, stride, padding, dilation, memory.overflow)
         view = node.op if isinstance(node.op, ops.Resize | ops.Crop) else None
         read = _step(Step(ops.Add(), node.inputs[0], view), node.shape, memory)
         return pointwise.pointwise(out, [read, *steps], memory.overflow)
 
+    def _steps(self, node: Node, memory: Memory) -> list[epilogue.Step]:
+        return [_step(step, node.unpooled, memory) for step in node.epilogue if step is not node.shortcut]
+
     @property
     def _card(self) -> Card:
         assert self.target.card
         return self.target.card
 
-    def _conv(self, node: Node) -> tuple[conv.Filter, conv.Geometry]:
+    def _conv(self, node: Node) -> tuple[filters.Filter, conv.Geometry]:
         op = _terms(node)[0]
-        geometry = conv.Geometry(node.shape.n, node.unpooled.hw, node.shape.hw, padding=op.padding)
+        geometry = conv.Geometry(
+            node.shape.n,
+            node.unpooled.hw,
+            node.shape.hw,
+            padding=op.padding,
+            gated=isinstance(node.op, ops.Project),
+        )
         if isinstance(op, ops.Conv):
             geometry = geometry._replace(stride=op.stride, pool=node.pool.window if node.pool else 1)
         else:
             geometry = geometry._replace(upsample=op.stride)
-        dilation = op.dilation if isinstance(op, ops.Conv) else (1, 1)
+        dilation, groups = (op.dilation, op.groups) if isinstance(op, ops.Conv) else ((1, 1), 1)
         shortcut = node.convolutions[1] if node.shortcut else None
         if shortcut:
             geometry = geometry._replace(shortcut_stride=shortcut.stride)
 
-        def pack() -> conv.Filter:
+        def pack() -> filters.Filter:
             weight = op.weight[None] if isinstance(op, ops.Conv) else layouts.phases(op)
             device, pitch = self.target.device, self.target.pitch(node.inputs[0].shape.c)
-            packed = conv.pack(weight.to(device), op.bias.to(device), pitch, dilation, self.dtype)
+            packed = filters.pack(weight.to(device), op.bias.to(device), pitch, dilation, self.dtype, groups)
             if shortcut is None:
                 return packed
-            return conv.with_shortcut(packed, shortcut.weight.flatten(1).to(device), shortcut.bias.to(device))
+            return filters.with_shortcut(
+                packed, shortcut.weight.flatten(1).to(device), shortcut.bias.to(device)
+            )
 
         sources = tuple(tensor for term in _terms(node) for tensor in (term.weight, term.bias))
-        weights = self.weights.get(sources, ("triton", self.dtype, dilation, geometry.upsample), pack)
+        weights = self.weights.get(sources, ("triton", self.dtype, dilation, groups, geometry.upsample), pack)
         return weights, geometry
 
     def _gate(self, node: Node) -> tuple[gate.Dense | None, gate.Schedule]:
@@ -117,15 +131,28 @@ class TritonBackend(Backend):
             )
         return dense, gate.schedule(x.n, x.h * x.w, x.c, dense, self._card)
 
+    def _excite(self, node: Node) -> gate.Excite | None:
+        if not isinstance(node.op, ops.Gate) or not node.op.excite:
+            return None
+        (activation, second), device = node.op.excite, self.target.device
+        packed = self.weights.get(
+            (second.weight, second.bias),
+            ("excite", self.dtype),
+            lambda: gate.pack_second(second.weight.flatten(1).to(device), second.bias.to(device), self.dtype),
+        )
+        return gate.Excite(epilogue.Step(activation.kind, numbers=activation.numbers), *packed)
+
 
 def _terms(node: Node) -> Sequence[ops.Conv | ops.Deconv]:
     """The layers whose products make up the node's sum."""
+    if isinstance(node.op, ops.Project):
+        return [node.op.conv]
     return [node.op] if isinstance(node.op, ops.Deconv) else node.convolutions
 
 
 def _step(step: Step, shape: Shape, memory: Memory) -> epilogue.Step:
     if isinstance(step.op, ops.Activation):
-        return epilogue.Step(step.op.kind)
+        return epilogue.Step(step.op.kind, numbers=step.op.numbers)
     assert step.operand
     sampling = layouts.sampling(step, shape)
     kind = "add" if isinstance(step.op, ops.Add) else "mul"

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,54 +10,15 @@ from torch import Tensor
 from fastseg import extension
 from fastseg.backends.base import Backend, Buffer, Launch, Memory
 from fastseg.backends.native import native_step
+from fastseg.backends.terms import Term, terms_of
+from fastseg.backends.widen import widened, widened_memory
 from fastseg.extension import native
 from fastseg.ir import Node, Pool, Step, describe, ops
 from fastseg.kernels import hopper, hopper_tiles
 from fastseg.kernels.hopper import LINE
 
-FEWEST_CHANNELS = 32  # of a line's 64
-
-
-class _Term(NamedTuple):
-    """A convolution as the kernel sees it."""
-
-    op: ops.Conv
-    source: Node
-    pitch: int
-    out_width: int
-
-    @property
-    def in_runs(self) -> bool:
-        """Whether a whole row of taps is one line. Lines of neighbouring pixels then overlap in memory."""
-        op, width = self.op, self.source.shape.w
-        unpadded = op.padding[1] == 0 and op.reach(1, self.out_width) <= width
-        return (
-            unpadded
-            and 1 < op.window[1] <= LINE // self.pitch
-            and op.dilation[1] == 1
-            and width % op.stride[1] == 0
-        )
-
-    @property
-    def shape(self) -> hopper.Term:
-        op = self.op
-        if self.in_runs:
-            return hopper.Term(1, (op.window[0], 1), (op.stride[0], 1), op.dilation)
-        return hopper.Term(math.ceil(self.pitch / LINE), op.window, op.stride, op.dilation)
-
-    def weight(self, device: torch.device) -> Tensor:
-        weight = self.op.weight.to(device)
-        if not self.in_runs:
-            return weight
-        padded = torch.nn.functional.pad(weight, (0, 0, 0, 0, 0, self.pitch - weight.shape[1]))
-        return padded.permute(0, 3, 1, 2).flatten(1, 2)[..., None]
-
-    def lines(self, x: Tensor) -> Tensor:
-        return (
-            x.flatten(2).unfold(2, self.op.window[1] * self.pitch, self.op.stride[1] * self.pitch)
-            if self.in_runs
-            else x
-        )
+FEWEST_CHANNELS = 16  # of a line's 64
+IN_REGISTERS = ("relu", "clamp", "hardswish", "silu")  # the activations that csrc/hopper/epilogue.h unrolls
 
 
 @dataclass(frozen=True)
@@ -73,16 +33,22 @@ class _Job:
 
 class HopperBackend(Backend):
     name = "hopper"
-    handles = (ops.Conv,)
+    handles = (ops.Conv, ops.Deconv)
 
     def refusal(self, node: Node) -> str | None:
-        terms = self._terms(node)
+        if isinstance(node.op, ops.Deconv) and node.op.stride != (2, 2):
+            return "a transposed convolution must have a stride of 2"
+        terms = terms_of(node, self.target)
         main, pool = terms[0], _pool(node)
-        if main.op.groups > 1 or self.target.pitch(node.shape.c) % 8 or any(term.pitch % 8 for term in terms):
-            return "TMA moves whole vectors of 8 channels, of one group"
+        # A result of four channels gains only where it can be widened.
+        narrow = self.target.pitch(node.shape.c) % 8 and (
+            not FEWEST_CHANNELS <= main.pitch <= LINE // 2 or len(node.sources) > 1
+        )
+        if narrow or any(term.pitch % 8 for term in terms):
+            return "TMA moves whole vectors of 8 channels"
         if node.unpooled.hw == (1, 1) or (main.pitch < FEWEST_CHANNELS and main.shape.window[1] > 1):
             return "most of each product would be padding"
-        if max(stride for term in terms for stride in term.op.stride) > hopper.MOST_STRIDE:
+        if max(stride for term in terms for stride in term.shape.stride) > hopper.MOST_STRIDE:
             return "the stride is too large for TMA"
         # Tiles overlap by what the windows do, and that much is computed twice.
         if (
@@ -95,12 +61,15 @@ class HopperBackend(Backend):
             return "the epilogue is too long"
         return None
 
+    def takes_slices(self, node: Node) -> bool:
+        return True
+
     def runs_ahead(self, node: Node) -> bool:
         return True
 
     def tiles(self, node: Node) -> Sequence[hopper.Tile]:
         assert self.target.card
-        return hopper_tiles.ranked(self._layer(node), self.target.card)
+        return hopper_tiles.ranked(self._planned(node), self.target.card)
 
     def configuration(self, node: Node, launch: Launch) -> Hashable:
         assert isinstance(launch, _Job)
@@ -108,13 +77,21 @@ class HopperBackend(Backend):
 
     def build(self, node: Node, memory: Memory) -> Launch:
         card, device = self.target.card, self.target.device
-        terms, layer, tile = self._terms(node), self._layer(node), self.tile(node)
         assert card
+        planned, tile = self._planned(node), self.tile(node)
+        wide = widened(node, self.target, self.weights)
+        plain = [memory.buffers[value].data.is_contiguous() for value in (*node.sources, node)]
+        if wide is not node and all(plain) and not memory.cells:
+            node, memory = wide, widened_memory(node, wide, memory)
+        terms = terms_of(node, self.target, sliced=not plain[0])
+        layer = self._layer(node, terms)
+        if layer != planned:  # slices, or cells, ruled out the form that the tile was chosen for
+            tile = hopper_tiles.ranked(layer, card)[0]
         cut = hopper.cut(layer, tile, card.shared_memory)
         assert cut
         weight, bias = self.weights.get(
             tuple(tensor for term in terms for tensor in (term.op.weight, term.op.bias)),
-            ("hopper", terms[0].in_runs),
+            ("hopper", terms[0].in_runs, terms[0].bundles, layer.phases),
             lambda: hopper.pack(
                 [term.weight(device) for term in terms],
                 torch.stack([term.op.bias for term in terms]).sum(0).to(device),
@@ -122,51 +99,66 @@ class HopperBackend(Backend):
         )
         described, inputs = [], []
         for term, shape, patch in zip(terms, layer.terms, cut.patches, strict=True):
-            geometry = (*shape.window, *shape.stride, *shape.dilation, *term.op.padding)
-            described.append(native.Term(shape.chunks, *geometry, patch.halo, patch.columns, patch.size))
+            geometry = (*shape.window, *shape.stride, *shape.dilation, *term.padding)
+            groups = (term.bundles or (0, 0, 0))[:3]
+            described.append(
+                native.Term(shape.chunks, *geometry, patch.halo, patch.columns, patch.size, *groups)
+            )
             inputs.append(
                 _boxes(term.lines(memory.buffers[term.source].data), patch.rows, patch.columns, shape.stride)
             )
 
-        skip, rows = node.skip, 8 * tile.blocks
+        skip, rows, out, doubled = node.skip, 8 * tile.blocks, memory.buffers[node].data, layer.phases > 1
+        in_registers = not layer.stepped and tile.splits == 1
+        by_tma = tile.splits == 1 and not node.pool and not doubled and out.shape[3] % 8 == 0
         job = native.ConvJob(
             described,
             native.Tile(
-                *tile[:3], tile.splits, tile.alternate, cut.down, cut.across, cut.channel_tiles, cut.tiles
+                *tile[:3],
+                tile.splits,
+                tile.alternate,
+                cut.down,
+                cut.across,
+                cut.channel_tiles,
+                cut.tiles,
+                doubled,
             ),
             native.Shared(*cut.shared),
-            _finish(node, memory, bias, cut.part, in_registers=not layer.stepped and tile.splits == 1),
-            memory.settled,
+            _finish(node, memory, bias, cut.part, in_registers, by_tma),
+            memory.settled and not doubled,  # which speaks only of convolutions
             inputs,
-            _boxes(weight[None], 1, tile.channels),
-            _boxes(memory.buffers[node].data, rows, 8),
-            _boxes(memory.buffers[skip].data, rows, 8) if skip else native.Boxes(),
+            _boxes(weight, 1, tile.channels),
+            _boxes(out, rows, 8) if by_tma else native.Boxes(),
+            _boxes(memory.buffers[skip].data, rows, 8, (1 + doubled,) * 2) if skip else native.Boxes(),
             # A cluster takes one tile. Otherwise blocks stay, and take tile after tile.
             cut.tiles * tile.splits
             if tile.splits > 1
             else min(cut.tiles, card.multiprocessors * tile.residents),
         )
         return _Job(
-            job, device, (tile._replace(residents=0), describe(node), terms[0].in_runs, bool(memory.cells))
+            job,
+            device,
+            (tile._replace(residents=0), describe(node), terms[0].in_runs, by_tma, bool(memory.cells)),
         )
 
-    def _terms(self, node: Node) -> list[_Term]:
-        convolutions = zip(node.convolutions, node.sources, strict=False)
-        return [
-            _Term(op, source, self.target.pitch(source.shape.c), node.unpooled.w)
-            for op, source in convolutions
-        ]
+    def _planned(self, node: Node) -> hopper.Layer:
+        """The layer as it runs on plain buffers."""
+        wide = widened(node, self.target, self.weights)
+        return self._layer(wide, terms_of(wide, self.target))
 
-    def _layer(self, node: Node) -> hopper.Layer:
-        pool = _pool(node)
+    def _layer(self, node: Node, terms: list[Term]) -> hopper.Layer:
+        pool, steps, apart = _pool(node), _steps(node), 2 if isinstance(node.op, ops.Deconv) else 1
+        common = all(isinstance(step.op, ops.Activation) and step.op.kind in IN_REGISTERS for step in steps)
         return hopper.Layer(
             node.shape.n,
-            node.shape.hw,
+            (math.ceil(node.shape.h / apart), math.ceil(node.shape.w / apart)),
             self.target.pitch(node.shape.c),
-            tuple(term.shape for term in self._terms(node)),
+            tuple(term.shape for term in terms),
             (pool.window, pool.stride),
             node.skip is not None,
-            _steps(node) not in ([], [Step(ops.Activation("relu"))]),
+            len(steps) > 1 or not common,
+            terms[0].bundles is not None,
+            apart**2,
         )
 
 
@@ -180,19 +172,19 @@ def _steps(node: Node) -> list[Step]:
 
 
 def _finish(
-    node: Node, memory: Memory, bias: Tensor, part: tuple[int, int], in_registers: bool
+    node: Node, memory: Memory, bias: Tensor, part: tuple[int, int], in_registers: bool, by_tma: bool
 ) -> native.Finish:
     def image(buffer: Buffer) -> native.Image:
         return extension.image(buffer.data, buffer.channels)
 
     steps, pool, shape, out = _steps(node), _pool(node), node.unpooled, memory.buffers[node]
-    cells, pitch = memory.cells, out.data.shape[3]
+    cells, pitch = memory.cells, out.data.stride(2)
     return native.Finish(
         bias.data_ptr(),
         *shape.hw,
         node.skip is not None,
         in_registers,
-        bool(steps),
+        by_tma,
         native.Pool(pool.window, pool.stride, pool.padding, *part),
         image(out),
         out.data.stride(1) // pitch,

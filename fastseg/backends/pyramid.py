@@ -27,6 +27,9 @@ class PyramidBackend(NativeBackend):
         )
         return super().refusal(node) if fits else "the layers do not fit one block"
 
+    def takes_slices(self, node: Node) -> bool:
+        return True
+
     def scratch_bytes(self, node: Node) -> int:
         values = _starts(node)[-1]
         return 4 * node.shape.n * values if values > native.PyramidJob.most_values else 0

@@ -18,6 +18,8 @@ class TmaBackend(TritonBackend):
         assert isinstance(op, ops.Conv)
         if self.dtype != torch.float16:
             return "the descriptor kernel is FP16 only"
+        if op.groups > 1:
+            return "the descriptor kernel takes one group"
         inputs = node.sources[: 2 if node.shortcut else 1]
         if any(self.target.pitch(x.shape.c) % conv_tma.DEPTH for x in inputs):
             return f"descriptors load {conv_tma.DEPTH} channels at a time"

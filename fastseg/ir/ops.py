@@ -122,10 +122,18 @@ class Cells:
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """A dense layer on the channel means: weight @ mean(x) + bias."""
+    """A dense layer on the channel means: weight @ mean(x) + bias. An activation and a second may follow."""
 
     weight: torch.Tensor  # [out, in, 1, 1]
     bias: torch.Tensor
+    excite: "tuple[Activation, Conv] | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    """A 1x1 convolution of the product of a value and a gate, which has one pixel and lies within [0, 1]."""
+
+    conv: Conv
 
 
 @dataclass(frozen=True)
@@ -308,6 +316,6 @@ class Foreign:
 
 Op: TypeAlias = (
     Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Flatten | Identity
-    | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign
+    | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Project | Foreign
     | AvgPool | Resample | Extend | Winners | Unpool | Concat | Channels | GroupNorm | AcrossChannels
 )  # fmt: skip

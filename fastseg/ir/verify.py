@@ -11,7 +11,7 @@ from fastseg.ir.sizes import Shape
 # The ops whose kernels apply an epilogue.
 ANCHORS = (
     ops.Conv, ops.Deconv, ops.Gate, ops.Mean, ops.Resize, ops.Crop, ops.Identity,
-    ops.AvgPool, ops.Resample, ops.Extend, ops.GroupNorm, ops.AcrossChannels,
+    ops.AvgPool, ops.Resample, ops.Extend, ops.GroupNorm, ops.AcrossChannels, ops.Project,
 )  # fmt: skip
 
 
@@ -31,7 +31,7 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
 def _conditions(node: Node) -> Iterator[tuple[bool, str]]:
     op, shape, inputs = node.op, node.unpooled, [x.shape for x in node.inputs]
     yield all(type(side) is int and side > 0 for side in shape), "sizes must be positive integers"
-    arity = {ops.Input: 0, ops.Constant: 0, ops.Add: 2, ops.Mul: 2, ops.Unpool: 2}
+    arity = {ops.Input: 0, ops.Constant: 0, ops.Add: 2, ops.Mul: 2, ops.Unpool: 2, ops.Project: 2}
     arity |= dict.fromkeys([ops.Concat, ops.Foreign], len(inputs))
     yield len(inputs) == arity.get(type(op), 1), "wrong number of inputs"
     yield _fits(op, inputs, shape), f"the shape does not follow from {', '.join(map(str, inputs))}"
@@ -58,6 +58,10 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
     match op, inputs:
         case ops.Constant(value), _:
             return tuple(value.shape) == shape
+        case ops.Gate(weight, _, (_, second)), [x]:
+            return x.c == weight.shape[1] and _fits(second, [x._replace(c=len(weight))], shape)
+        case ops.Project(conv), [x, gate]:
+            return gate == x.at((1, 1)) and x.hw == shape.hw and _fits(conv, [x], shape)
         case ops.Conv(weight, bias) | ops.Deconv(weight, bias) | ops.Gate(weight, bias), [x]:
             groups = op.groups if isinstance(op, ops.Conv) else 1
             return (x.n, x.c, shape.c, shape.c) == (shape.n, weight.shape[1] * groups, len(weight), len(bias))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastseg.ir import Graph, Node, verify
-from fastseg.passes import border, fold, fuse, pyramid, stem
+from fastseg.passes import border, excite, fold, fuse, pyramid, stem
 from fastseg.weights import Weights
 
 
@@ -39,12 +39,16 @@ def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights
     def on_hopper(node: Node) -> bool:
         return backend_of(node) == "hopper"
 
+    def writes_cells(node: Node) -> bool:
+        return backend_of(node) in ("hopper", "depthwise") and node.shape.c > 4
+
     graph = graph.rewrite(partial(stem.pair_rows, weights), keep=on_hopper)
+    graph = graph.rewrite(excite.fuse_second_layer, excite.fuse_product, keep=has_kernel)
     graph = graph.rewrite(
         fuse.fuse_shortcut, fuse.fuse_any_pool, partial(pyramid.spread_rows, weights), keep=has_kernel
     )
     graph = pyramid.gather(graph, has_kernel)
     # Last, because it depends on the kernel that each convolution ends up with.
-    graph = fuse.fuse_means(graph, on_hopper)
+    graph = fuse.fuse_means(graph, writes_cells)
     verify(graph)
     return graph

@@ -30,10 +30,11 @@ class Backends:
                 else [PyramidBackend]
             )
             if target.triton_problem is None:
+                from fastseg.backends.depthwise import DepthwiseBackend
                 from fastseg.backends.gpu import TritonBackend
                 from fastseg.backends.tma import TmaBackend
 
-                kinds += [TmaBackend, TritonBackend]
+                kinds = [DepthwiseBackend, *kinds, TmaBackend, TritonBackend]
         # Dependent launch pays only beside the Hopper kernel.
         chained = HopperBackend in kinds and (HopperBackend.name, ops.Conv) not in target.trust.failed
         self._own = [kind(target, dtype, weights, timed, chained) for kind in kinds]

@@ -320,6 +320,9 @@ inline void store_fragment(uint32_t address, const Words& words) {
   simulator::thread().unfenced = true;
 }
 
+inline float saturated(float value) { return value > 0 ? std::min(value, 1.0f) : 0; }
+inline float reciprocal(float value) { return 1 / value; }
+
 inline uint32_t narrow(float first, float second) {
   const _Float16 pair[] = {_Float16(first), _Float16(second)};
   uint32_t both;

@@ -17,12 +17,22 @@ struct Unfinished {
     std::fill_n(first, size, 0xff);
   }
   void hide(const hopper::Boxes& b) {
-    size_t size = 2 * b.sides[0];
-    for (int i = 0; i < 3; ++i) size += (b.sides[i + 1] - 1) * b.strides[i];
-    if (b.data) hide(b.data, size);
+    for (size_t n = 0; n < b.sides[3]; ++n)
+      for (size_t y = 0; y < b.sides[2]; ++y)
+        for (size_t x = 0; x < b.sides[1]; ++x)
+          hide(b.data + n * b.strides[2] + y * b.strides[1] + x * b.strides[0], 2 * b.sides[0]);
   }
   void hide(const Image& in) {
-    if (in.data) hide(in.data, size_t(in.batch) * in.height * in.width * in.pitch * (in.type == Type::float16 ? 2 : 4));
+    hide(in, in.width, in.height * in.width);
+  }
+  // Pixel by pixel, because other values may lie between them.
+  void hide(const Image& in, size_t row_stride, size_t image_stride) {
+    const size_t size = in.type == Type::float16 ? 2 : 4;
+    for (int n = 0; n < in.batch; ++n)
+      for (int i = 0; i < in.height * in.width; ++i) {
+        const size_t pixel = n * image_stride + i / in.width * row_stride + i % in.width;
+        hide(in.data + pixel * in.pitch * size, in.channels * size);
+      }
   }
   void finish() {
     for (; !spans.empty(); spans.pop_back()) std::copy(spans.back().second.begin(), spans.back().second.end(), spans.back().first);
@@ -43,7 +53,7 @@ extern "C" const char* simulate(const char* bytes, unsigned seed) {
     if (!is_input(finish.steps.at[i].operand.data)) unfinished.hide(finish.steps.at[i].operand);
   if (!is_input(job.skip.data)) unfinished.hide(job.skip);
   // What is written too early is lost.
-  unfinished.hide(job.out), unfinished.hide(finish.cells);
+  unfinished.hide(finish.out, finish.row_stride, finish.image_stride), unfinished.hide(finish.cells);
   simulator::end_previous_kernel = [&] { unfinished.finish(); };
   simulator::dice.seed(seed), simulator::fault.clear();
   try {
