@@ -22,7 +22,7 @@ SIDE = tl.constexpr(8)
 STRIP = tl.constexpr(4)
 WIDEST = 64
 MOST_ROWS = 7  # of a window, since a column of its taps lies in registers
-MOST_UNROLLED_TAPS = 25
+MOST_BYTES_IN_FLIGHT = 27 * 16  # of a thread. Unrolled code loads everything first, and more would spill.
 
 
 class Filter(NamedTuple):
@@ -65,7 +65,7 @@ def depthwise(
         "STEPS": names,
         "LINES": tuple(lines),
         "READS": tuple(map(lines.index, reads)),
-        "UNROLLED": columns if rows * columns <= MOST_UNROLLED_TAPS else 1,
+        "UNROLLED": columns if len(lines) * columns * 8 * x.itemsize <= MOST_BYTES_IN_FLIGHT else 1,
         "LANES": length,
         "CHANNELS": channels,
         "num_warps": channels // 16,
