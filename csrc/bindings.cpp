@@ -65,16 +65,17 @@ void bind_hopper(py::module_& m) {
       .def(py::init<>())
       .def(py::init<uintptr_t, std::array<uint64_t, 4>, std::array<uint64_t, 3>, std::array<uint32_t, 4>,
                     std::array<uint32_t, 4>>());
-  py::class_<Term>(m, "Term").def(py::init<int, int, int, int, int, int, int, int, int, bool, int, int, int, int, int>());
+  py::class_<Term>(m, "Term")
+      .def(py::init<int, int, int, int, int, int, int, int, int, bool, int, int, int, int, int>());
   py::class_<Tile>(m, "Tile").def(py::init<int, int, int, int, bool, int, int, int, int, int>());
   py::class_<Pool>(m, "Pool").def(py::init<int, int, int, int, int>());
   py::class_<Shared>(m, "Shared").def(py::init<int, int, int, int, int, int, int, int, int>());
   py::class_<Finish>(m, "Finish")
-      .def(py::init([](uintptr_t bias, int height, int width, bool skip, bool in_registers, bool by_tma, Pool pool,
-                       Image out, int row_stride, int image_stride, Image cells, float cell_scale,
-                       uintptr_t overflow, const std::vector<Step>& steps) {
-        Finish finish{bias, height, width, skip, in_registers, by_tma, pool, out, row_stride, image_stride, cells,
-                      cell_scale, overflow};
+      .def(py::init([](uintptr_t bias, int height, int width, bool skip, bool relu_first, bool in_registers,
+                       bool by_tma, Pool pool, Image out, int row_stride, int image_stride, Image cells,
+                       float cell_scale, uintptr_t overflow, const std::vector<Step>& steps) {
+        Finish finish{bias, height, width, skip, relu_first, in_registers, by_tma, pool, out, row_stride,
+                      image_stride, cells, cell_scale, overflow};
         finish.steps.count = fill(finish.steps.at, steps);
         return finish;
       }))

@@ -138,6 +138,7 @@ class Finish:
         height: int,
         width: int,
         skip: bool,
+        relu_first: bool,
         in_registers: bool,
         by_tma: bool,
         pool: Pool,

@@ -42,6 +42,7 @@ class Layer(NamedTuple):
     pool: tuple[int, int] = (1, 1)  # window and stride
     skip: bool = False  # whether the epilogue begins by adding a tensor like the result
     stepped: bool = False  # whether the rest of it is more than one common activation
+    relu_first: bool = False  # whether a ReLU precedes the skip, so that the sum cannot be split
     grouped: bool = False  # if so, a tile has one line of channels
     phases: int = 1  # four in a transposed convolution, whose `size` is that of one
 

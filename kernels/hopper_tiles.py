@@ -111,7 +111,7 @@ def _candidates(layer: Layer, card: Card) -> Iterator[tuple[Tile, Cut]]:
             for tile, pieces in fitted(shape._replace(residents=residents)):
                 yield tile, pieces
                 for split in (tile._replace(splits=splits) for splits in (2, 4, 8) if splits <= main.chunks):
-                    if pieces.tiles * split.splits <= _usable(split, card):
+                    if pieces.tiles * split.splits <= _usable(split, card) and not layer.relu_first:
                         yield from fitted(split)
                 if main.taps == 1 and (groups, residents) == (1, 1) and pieces.tiles > card.multiprocessors:
                     yield from fitted(tile._replace(groups=2, alternate=1))

@@ -104,6 +104,7 @@ def report(kernel, constants):
         "operands_in_registers": bool(re.search(r"wgmma\.mma_async[^;]*\},\s*\{", ptx)),
         "driver_scratch": kernel.metadata.global_scratch_size,
         "barriers": len(re.findall(r"\bbar(?:rier)?\.sync", ptx)),
+        "gated": "%gate:" in kernel.asm["ttir"],
         "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
         "stores": sorted(set(re.findall(r"st\.global\.(\S+)", ptx))),
         "dependent": kernel.metadata.launch_pdl,
@@ -120,7 +121,7 @@ def wide_shortcut():
 def mobile(batch, side):
     """Depthwise layers of each tile, groups, squeeze-excite blocks and a global pool."""
     x = ir.act(ir.depthwise(ir.source(batch, 32, side, side), 5, 2, 2), "gelu")
-    x = ir.act(ir.conv(ir.inverted_residual(x, 192, 48), 128, 3, 1, 1, groups=8), "mish")
+    x = ir.act(ir.conv(ir.inverted_residual(x, 64, 48), 128, 3, 1, 1, groups=8), "mish")
     return ir.pool(x, x.shape.hw, 1)
 
 

@@ -23,6 +23,7 @@ def test_kernels_compile(capability):
     names = {kernel["name"] for kernel in found["auto"]}
     assert names - {"conv_tma_kernel"} == {
         "conv_kernel",
+        "depthwise_kernel",
         "gate_kernel",
         "max_pool_kernel",
         "pointwise_kernel",
@@ -41,9 +42,9 @@ def test_kernels_compile(capability):
             assert kernel["mma"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
             assert kernel["async_copies"], kernel
             assert kernel["bulk_copies"] == (kernel["name"] == "conv_tma_kernel"), kernel
-            assert not kernel["operands_in_registers"], kernel
-        one_channel_operand = any(kernel["constants"].get("STEPS", [])[2::3])
-        assert one_channel_operand or kernel["narrow_loads"] == 0, kernel
+            assert kernel["operands_in_registers"] == (kernel["gated"] and capability == 90), kernel
+        one_channel_operand = "one" in kernel["constants"].get("STEPS", [])
+        assert one_channel_operand or kernel["gated"] or kernel["narrow_loads"] == 0, kernel
     assert found["fp32"]
     assert not any(kernel["mma"] for kernel in found["fp32"]), "tensor cores would round FP32 to TF32"
     assert found["sizes_that_compiled"] == []

@@ -177,7 +177,11 @@ ON_HOPPER = {
     "deconv and skip": lambda: act(upsampled_onto(source(2, 40, 18, 20)), "relu"),
     "deconv and steps": lambda: mul(deconv(x := source(1, 40, 4, 9), 40, 2, 0), resize(x, (8, 18))),
     "deconv, split sum": lambda: deconv(source(1, 1030, 2, 3), 8),
+    "deconv of 32 channels": lambda: deconv(source(2, 32, 5, 10), 13),
+    "deconv of 16 channels": lambda: deconv(source(1, 16, 3, 12), 3, (3, 6), (1, 0)),
     "16 channels": lambda: act(add(conv(x := source(2, 16, 9, 36), 16, 3, 1, 1), x), "relu"),
+    "skip after a ReLU": lambda: add(act(conv(x := source(1, 520, 9, 3), 520), "relu"), x),
+    "16 channels, steps": lambda: mul(add(act(conv(x := source(1, 13, 9, 12), 13), "relu"), x), x),
     "16 channels, odd width": lambda: conv(source(1, 16, 9, 11), 21, 3, 1, 1),
     "21 channels, uneven window": lambda: conv(source(1, 21, 9, 10), 5, (2, 5), (2, 1), (1, 3)),
     "one class": lambda: act(conv(source(1, 16, 9, 12), 1, 3, 1, 1), "sigmoid"),
@@ -190,6 +194,13 @@ ON_HOPPER = {
 def test_hopper_takes_transposed_and_narrow_layers(case, multiprocessors, hopper):
     target = replace(hopper, card=replace(hopper.card, multiprocessors=multiprocessors))
     assert check(ON_HOPPER[case](), target)[-1].backend.name == "hopper"
+
+
+def test_several_resized_maps_are_blended_apart(gpu):
+    x = source(1, 8, 6, 4)
+    one = add(conv(x, 8), resize(pool(x, 2, 2), (6, 4)))
+    assert describe(check(one, gpu)[-1].node) == "conv 1x1, add skip (bilinear resize)"
+    assert check(add(one, resize(pool(x, 3, 1), (6, 4))), gpu)[-1].node.op == ops.Identity()
 
 
 def residual(x, *geometry):
@@ -214,7 +225,7 @@ def test_any_value_may_be_a_slice(case, fixture, request):
     """Each launch runs again with all its values among NaN, and must give the same and leave that alone."""
     engine = engine_for(SLICED[case](), request.getfixturevalue(fixture))
     engine._arena.fill_(255)
-    engine._input.normal_()
+    engine._buffers[engine.plan.graph.input].data.normal_()
     for task, launch in zip(engine.plan.tasks, engine.launches, strict=True):
         assert task.backend.takes_slices(task.node)
         buffers, wholes = dict(engine._buffers), {}

@@ -84,16 +84,15 @@ class Epilogue {
     show_writes_to_tma();
     sync_group(group);
 
-    const bool by_tma = f.by_tma;
-    if (by_tma && thread == 0) {
+    if (f.by_tma && thread == 0) {
       for (int line = 0; line < kLines; ++line)
         store_box(line_address(line), params.out, part.channel + line * kLineChannels, part.column, part.row,
                   part.image);
       commit_stores();
     }
-    if (!by_tma) write_pooled(part, first, count);
+    if (!f.by_tma) write_pooled(part, first, count);
     if (f.cells.data) write_cells(part, first, count);
-    if (skip && (!by_tma || f.cells.data)) sync_group(group);  // the next skip lands on what these read
+    if (skip && (!f.by_tma || f.cells.data)) sync_group(group);  // the next skip lands on what these read
     if (split) wait_for_cluster();  // shared memory must outlive the other blocks' reads
   }
 
@@ -161,7 +160,17 @@ class Epilogue {
     }
   }
 
+  template <class Function>
+  static FASTSEG_DEVICE void each_sum(Sums& sums, Function function) {
+    FASTSEG_UNROLL
+    for (int i = 0; i < Blocks; ++i) {
+      FASTSEG_UNROLL
+      for (int j = 0; j < Channels / 2; ++j) sums[i][j] = function(sums[i][j]);
+    }
+  }
+
   FASTSEG_DEVICE void add_skip(Sums& sums) {
+    if (f.relu_first) each_sum(sums, [](float v) { return v < 0 ? 0 : v; });
     wait(skip_barrier, skip_phase), skip_phase ^= 1;
     each_fragment(sums, [&](float* eight, uint32_t address) {
       const Floats values = widen(load_fragment(address));
@@ -173,16 +182,9 @@ class Epilogue {
   FASTSEG_DEVICE void stage(Sums& sums) {
     const Step& step = f.steps.at[0];
     const auto is = [&](Operation operation) { return f.steps.count && step.operation == operation; };
-    const auto each = [&](auto function) {
-      FASTSEG_UNROLL
-      for (int i = 0; i < Blocks * Channels / 2; ++i) {
-        float& sum = sums[i / (Channels / 2)][i % (Channels / 2)];
-        sum = function(sum);
-      }
-    };
-    if (is(Operation::clamp)) each([&](float v) { return clamped(v, step.first, step.second); });
-    if (is(Operation::hardswish)) each([](float v) { return v * saturated(v * (1 / 6.0f) + 0.5f); });
-    if (is(Operation::silu)) each([](float v) { return v * reciprocal(1 + exponential(-v)); });
+    if (is(Operation::clamp)) each_sum(sums, [&](float v) { return clamped(v, step.first, step.second); });
+    if (is(Operation::hardswish)) each_sum(sums, [](float v) { return v * saturated(v * (1 / 6.0f) + 0.5f); });
+    if (is(Operation::silu)) each_sum(sums, [](float v) { return v * reciprocal(1 + exponential(-v)); });
     const uint32_t floor = is(Operation::relu) ? kZeros : kLowest;
     each_fragment(sums, [&](float* eight, uint32_t address) { store_fragment(address, narrowed(eight, floor)); });
   }

@@ -57,6 +57,7 @@ struct Finish {
   uintptr_t bias;     // floats, padded to whole tiles
   int height, width;  // before the pool
   bool skip;          // whether a skip arrives in the staging, to be added first
+  bool relu_first;    // or rather after a ReLU, which needs the whole sum in one block
   bool in_registers;  // whether `steps` is at most one common activation, which needs no FP32 sums in memory
   bool by_tma;        // whether a tile leaves as it is, in one copy; otherwise threads store it
   Pool pool;

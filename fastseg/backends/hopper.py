@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -108,7 +108,7 @@ class HopperBackend(Backend):
                 _boxes(term.lines(memory.buffers[term.source].data), patch.rows, patch.columns, shape.stride)
             )
 
-        skip, rows, out, doubled = node.skip, 8 * tile.blocks, memory.buffers[node].data, layer.phases > 1
+        skip, rows, out, doubled = _skip(node), 8 * tile.blocks, memory.buffers[node].data, layer.phases > 1
         in_registers = not layer.stepped and tile.splits == 1
         by_tma = tile.splits == 1 and not node.pool and not doubled and out.shape[3] % 8 == 0
         job = native.ConvJob(
@@ -155,8 +155,9 @@ class HopperBackend(Backend):
             self.target.pitch(node.shape.c),
             tuple(term.shape for term in terms),
             (pool.window, pool.stride),
-            node.skip is not None,
+            _skip(node) is not None,
             len(steps) > 1 or not common,
+            _relu_first(node),
             terms[0].bundles is not None,
             apart**2,
         )
@@ -166,9 +167,20 @@ def _pool(node: Node) -> Pool:
     return node.pool or Pool(1, 1, 0, node.shape.hw)
 
 
+def _skip(node: Node) -> Node | None:
+    """What TMA brings: the value that the epilogue adds first, or after a ReLU."""
+    if node.epilogue[:1] == (Step(ops.Activation("relu")),):
+        return replace(node, epilogue=node.epilogue[1:]).skip
+    return node.skip
+
+
+def _relu_first(node: Node) -> bool:
+    return _skip(node) is not node.skip
+
+
 def _steps(node: Node) -> list[Step]:
-    """Those after the shortcut, which is part of the sum, and the skip, which TMA brings."""
-    return list(node.epilogue[bool(node.shortcut) + bool(node.skip) :])
+    """Those after the shortcut, which is part of the sum, and after the skip."""
+    return list(node.epilogue[bool(node.shortcut) + _relu_first(node) + bool(_skip(node)) :])
 
 
 def _finish(
@@ -182,7 +194,8 @@ def _finish(
     return native.Finish(
         bias.data_ptr(),
         *shape.hw,
-        node.skip is not None,
+        _skip(node) is not None,
+        _relu_first(node),
         in_registers,
         by_tma,
         native.Pool(pool.window, pool.stride, pool.padding, *part),

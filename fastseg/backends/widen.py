@@ -5,6 +5,8 @@ Four pixels of 16 channels fill a line of 64. Memory stays as it is, and only th
 
 from dataclasses import replace
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastseg.backends.base import Buffer, Memory
@@ -17,29 +19,28 @@ MOST_CHANNELS = 128  # of the widened result. Past these, the products with zero
 
 
 def widened(node: Node, target: Target, weights: Weights) -> Node:
-    """The node itself, unless it gains. Its sources' stand-ins are in the same order."""
+    """The node itself, unless it gains."""
     op, x = node.op, node.inputs[0]
+    assert isinstance(op, ops.Conv | ops.Deconv)
     inputs, outputs = target.pitch(x.shape.c), target.pitch(node.shape.c)
-    pixels = 1 << max((LINE // inputs).bit_length() - 1, 0)
-    if not isinstance(op, ops.Conv) or (op.stride[1], op.dilation[1], op.groups) != (1, 1, 1) or node.pool:
-        return node
+    pixels = 2 ** max((LINE // inputs).bit_length() - 1, 0)
     if pixels == 1 or pixels * outputs > MOST_CHANNELS or x.shape.w % pixels or node.shape.w % pixels:
         return node
-    if len(node.sources) > 1 + bool(node.skip) or node.shortcut:
+    if isinstance(op, ops.Conv) and (op.stride[1], op.dilation[1], op.groups) != (1, 1, 1):
+        return node
+    operands = node.sources[1:]
+    if node.pool or any(step.view for step in node.epilogue) or any(x.shape != node.shape for x in operands):
         return node
 
     def wide(value: Node) -> Node:
-        return replace(
-            value,
-            shape=value.shape._replace(c=pixels * target.pitch(value.shape.c), w=value.shape.w // pixels),
-        )
+        shape = value.shape
+        return replace(value, shape=shape._replace(c=pixels * target.pitch(shape.c), w=shape.w // pixels))
 
-    left, shift = -(-op.padding[1] // pixels), -op.padding[1] % pixels
-    weight, bias = weights.get(
-        (op.weight, op.bias), ("widened", shift), lambda: _spread(op, pixels, shift, inputs, outputs)
+    weight, bias, left = weights.get(
+        (op.weight, op.bias), ("widened", type(op), op.padding), lambda: _spread(op, pixels, inputs, outputs)
     )
-    conv = replace(op, weight=weight, bias=bias, padding=(op.padding[0], left))
-    return replace(wide(node), op=conv).reading({source: wide(source) for source in node.sources})
+    op = replace(op, weight=weight, bias=bias, padding=(op.padding[0], left))
+    return replace(wide(node), op=op).reading({source: wide(source) for source in node.sources})
 
 
 def widened_memory(node: Node, wide: Node, memory: Memory) -> Memory:
@@ -51,15 +52,15 @@ def widened_memory(node: Node, wide: Node, memory: Memory) -> Memory:
     return replace(memory, buffers=buffers)
 
 
-def _spread(op: ops.Conv, pixels: int, shift: int, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
-    """Each of the output's pixels gets the window, one pixel further along than the last."""
-    real_outputs, real_inputs, rows, columns = op.weight.shape
-    reach = shift + pixels - 1 + columns
-    weight = op.weight.new_zeros(pixels, outputs, inputs, rows, reach + -reach % pixels)
-    bias = op.bias.new_zeros(pixels, outputs)
-    bias[:, :real_outputs] = op.bias
-    for i in range(pixels):
-        weight[i, :real_outputs, :real_inputs, :, shift + i : shift + i + columns] = op.weight
-    return weight.flatten(0, 1).unflatten(3, (-1, pixels)).permute(0, 4, 1, 2, 3).flatten(
-        1, 2
-    ), bias.flatten()
+def _spread(op: ops.Conv | ops.Deconv, pixels: int, inputs: int, outputs: int) -> tuple[Tensor, Tensor, int]:
+    """The weights, bias and left padding on wide pixels, whose parts have these pitches."""
+    real_outputs, real_inputs, _, columns = op.weight.shape
+    # The tap that joins each part of the first wide output pixel to each part of the first wide input pixel.
+    to, source = torch.arange(pixels)[:, None], torch.arange(pixels)
+    first = op.padding[1] + (source - to if isinstance(op, ops.Conv) else to - 2 * source)
+    left, right = int(first.max()) // pixels, (columns - 1 - int(first.min())) // pixels
+    taps = first[..., None] + pixels * torch.arange(-left, right + 1)
+    padded = F.pad(op.weight, (0, 1, 0, 0, 0, inputs - real_inputs, 0, outputs - real_outputs))
+    weight = padded[..., taps.where((taps >= 0) & (taps < columns), columns)].permute(3, 0, 4, 1, 2, 5)
+    bias = F.pad(op.bias, (0, outputs - real_outputs)).repeat(pixels)
+    return weight.flatten(2, 3).flatten(0, 1), bias, left

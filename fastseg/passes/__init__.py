@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastseg.ir import Graph, Node, verify
-from fastseg.passes import border, excite, fold, fuse, pyramid, stem, upsample
+from fastseg.passes import blends, border, excite, fold, fuse, pyramid, stem, upsample
 from fastseg.weights import Weights
 
 
@@ -45,7 +45,7 @@ def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights
         return backend_of(node) in ("hopper", "depthwise") and node.shape.c > 4
 
     graph = graph.rewrite(partial(stem.pair_rows, weights), keep=on_hopper)
-    graph = graph.rewrite(excite.fuse_second_layer, excite.fuse_product, keep=has_kernel)
+    graph = graph.rewrite(excite.fuse_second_layer, excite.fuse_product, blends.blend_apart, keep=has_kernel)
     graph = graph.rewrite(
         fuse.fuse_shortcut, fuse.fuse_any_pool, partial(pyramid.spread_rows, weights), keep=has_kernel
     )
