@@ -21,11 +21,12 @@ def guard_memory(monkeypatch):
 
     from fastseg.kernels.launch import Launch
 
-    tensors = []
+    tensors, patched = [], {}
     launch = Launch.__call__
 
     def guarded_launch(self):
         tensors[:] = [x for x in self.leaves if isinstance(x, torch.Tensor)]
+        patched.clear()
         with np.errstate(all="ignore"):
             launch(self)
 
@@ -44,6 +45,16 @@ def guard_memory(monkeypatch):
     monkeypatch.setattr(Launch, "__call__", guarded_launch)
     guarded("create_masked_load", 0)
     guarded("create_masked_store", 1)
+
+    # The interpreter patches its language anew for every call of a function, which takes most of its time.
+    patch_language = interpreter._patch_lang
+
+    def once_in_a_launch(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once_in_a_launch)
 
     # Triton 3.6 takes a loop bound with int(array), which NumPy 2.4 refuses for an array of one element.
     patch_tensor = interpreter._patch_lang_tensor

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+@pytest.mark.parametrize("capability", [80, pytest.param(89, marks=pytest.mark.exhaustive), 90, 120])
 def test_kernels_compile(capability):
     pytest.importorskip("triton")
     environment = os.environ | {

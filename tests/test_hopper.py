@@ -21,6 +21,10 @@ from fastseg.kernels.hopper_tiles import SHAPES
 from fastseg.target import Trust
 
 
+def seldom(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def few_multiprocessors(target):
     """So that each block takes several tiles, and the rings wrap."""
     return replace(target, card=replace(target.card, multiprocessors=3))
@@ -34,7 +38,7 @@ def check(model, shape, target, on_hopper=1):
     engine._arena.fill_(255)
     first = fast(x)
     assert error(first, eager(model, x)) < 3e-3
-    assert fast._runners.get(fast._request(x), None)._rerun is None
+    assert fast._runners.get(fast._request((x,), {}), None)._rerun is None
     assert sum(task.backend.name == "hopper" for task in engine.plan.tasks) == on_hopper
     for task, launch in zip(engine.plan.tasks, engine.launches, strict=True):
         expected = engine._arena.clone()
@@ -156,14 +160,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("crowded", [False, True])
+@pytest.mark.parametrize("crowded", [seldom(False), True])
 @pytest.mark.parametrize("case", CASES)
 def test_layer(case, crowded, hopper):
     make, shape, launches, shown = CASES[case]
     assert shown in check(make(), shape, few_multiprocessors(hopper) if crowded else hopper, launches)
 
 
-@pytest.mark.parametrize("halo", [0, 1])
+@pytest.mark.parametrize("halo", [seldom(0), 1])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_tile(shape, halo, hopper, monkeypatch):
     force(monkeypatch, Tile(*shape, 1, halo))
@@ -171,7 +175,7 @@ def test_every_tile(shape, halo, hopper, monkeypatch):
     check(residual(channels, dilation=2), (2, channels, 33, 9), few_multiprocessors(hopper))
 
 
-@pytest.mark.parametrize(("groups", "splits"), [(1, 2), (2, 2), (1, 4), (2, 8)])
+@pytest.mark.parametrize(("groups", "splits"), [(1, 2), seldom(2, 2), seldom(1, 4), (2, 8)])
 @pytest.mark.parametrize(
     ("make", "launches"),
     [
@@ -201,7 +205,7 @@ def test_split_sum_with_a_shorter_shortcut(hopper, monkeypatch):
     check(projected(72, 256, 1), (1, 72, 9, 7), hopper, 2)
 
 
-@pytest.mark.parametrize("rows", [7, 40, 75])
+@pytest.mark.parametrize("rows", [7, 40, seldom(75)])
 @pytest.mark.parametrize(
     ("make", "launches"),
     [(lambda: residual(136, 1), 1), (lambda: projected(136, 392, 1, 1), 2)],

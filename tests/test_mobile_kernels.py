@@ -189,7 +189,7 @@ ON_HOPPER = {
 }
 
 
-@pytest.mark.parametrize("multiprocessors", [3, 132])
+@pytest.mark.parametrize("multiprocessors", [3, pytest.param(132, marks=exhaustive)])
 @pytest.mark.parametrize("case", ON_HOPPER)
 def test_hopper_takes_transposed_and_narrow_layers(case, multiprocessors, hopper):
     target = replace(hopper, card=replace(hopper.card, multiprocessors=multiprocessors))
