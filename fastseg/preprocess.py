@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from fastseg.errors import InputError
 from fastseg.ir import Pair, ops
+from fastseg.probe import opening, snapshot
 
 # Compared by identity, to tell a default from the same number given on purpose.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -48,11 +50,28 @@ class Preprocess:
         for name, value in [("mean", mean), ("std", std), ("size", _size(self.size))]:
             object.__setattr__(self, name, value)
 
+    @classmethod
+    def of(cls, model: nn.Module) -> "Preprocess":
+        """The model's own `preprocess` attribute, else that of a model which it wraps, else the defaults."""
+        for module in model.modules():
+            if isinstance(declared := getattr(module, "preprocess", None), cls):
+                wrapper_normalises = module is not model and opening(snapshot(model, "cpu")).full_scale
+                return cls(declared.size) if wrapper_normalises else declared
+        return cls()
+
     @property
     def channels(self) -> int | None:
         """How many channels images must have, if `mean` or `std` says."""
         count = max(len(_numbers("mean", self.mean)), len(_numbers("std", self.std)))
         return count if count > 1 else None
+
+    @property
+    def is_for_bytes(self) -> bool:
+        """Whether its numbers were plainly chosen for pixels from 0 to 255."""
+        largest = max(*_numbers("mean", self.mean), *_numbers("std", self.std))
+        return self.scale is not BYTE_SCALE and (
+            self.scale == BYTE_SCALE or (self.scale == 1 and largest <= 255)
+        )
 
     def for_model_that_normalises(self, full_scale: float) -> "Preprocess":
         """The defaults give way to a model that normalises pixels from 0 to `full_scale` itself."""
