@@ -34,7 +34,7 @@ def _work(weights: Filter, geometry: Geometry) -> tiles.Work:
 
 def conv(
     x: Tensor,
-    shortcut: Tensor | None,
+    second: Tensor | None,
     out: Tensor,
     weights: Filter,
     geometry: Geometry,
@@ -43,7 +43,7 @@ def conv(
     scratch: Tensor,
     overflow: Tensor | None,
 ) -> Launch:
-    """As `conv.conv`, except that only an unpadded 1x1 window may have a stride, and no sum is split."""
+    """As `conv.conv`, but with no gate and no split sum. Only an unpadded 1x1 window may have a stride."""
     rows, columns = tile.patch
 
     def patches(
@@ -60,7 +60,7 @@ def conv(
     operands, names = epilogue.arguments(steps)
     args = (
         patches(x, DEPTH, geometry.stride),
-        None if shortcut is None else patches(shortcut, DEPTH, geometry.shortcut_stride),
+        None if second is None else patches(second, DEPTH, geometry.shortcut_stride),
         TensorDescriptor.from_tensor(weights.weight.view(-1, DEPTH), [tile.channels, DEPTH]),
         weights.bias, skip, patches(out, tile.channels, pool=geometry.pool), operands, overflow,
         x.shape[3] // DEPTH, *geometry.size, *geometry.cells, out.shape[3] // 8,

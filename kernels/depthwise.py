@@ -4,6 +4,9 @@ A block makes 8 x 8 pixels. A thread makes a vector of channels for four pixels,
 loads the input rows that they share once.
 """
 
+# Triton grows tuples in unrolled loops.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

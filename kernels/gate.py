@@ -105,8 +105,9 @@ def gate(
         "OUTPUTS": plan.outputs,
         "BETWEEN": between.kind,
         "AT_ONCE": WEIGHTS_AT_ONCE // plan.outputs,
-        "num_warps": 8 if excite else 4,
     }
+    if excite:  # left to itself, the assembler saves registers, and so keeps few weights in flight
+        constants |= {"num_warps": 8, "maxnreg": 128}
     grid = (plan.batch, plan.channel_tiles, plan.splits)
     return Launch(gate_kernel, grid, args, constants, split=plan.members > 1)
 

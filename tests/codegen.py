@@ -121,7 +121,7 @@ def wide_shortcut():
 def mobile(batch, side):
     """Depthwise layers of each tile, groups, squeeze-excite blocks and a global pool."""
     x = ir.act(ir.depthwise(ir.source(batch, 32, side, side), 5, 2, 2), "gelu")
-    x = ir.act(ir.conv(ir.inverted_residual(x, 64, 48), 128, 3, 1, 1, groups=8), "mish")
+    x = ir.act(ir.conv(ir.inverted_residual(x, 64, 240), 128, 3, 1, 1, groups=8), "mish")
     return ir.pool(x, x.shape.hw, 1)
 
 

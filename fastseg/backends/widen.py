@@ -37,10 +37,12 @@ def widened(node: Node, target: Target, weights: Weights) -> Node:
         return replace(value, shape=shape._replace(c=pixels * target.pitch(shape.c), w=shape.w // pixels))
 
     weight, bias, left = weights.get(
-        (op.weight, op.bias), ("widened", type(op), op.padding), lambda: _spread(op, pixels, inputs, outputs)
+        (op.weight, op.bias),
+        ("widened", type(op).__name__, op.padding),
+        lambda: _spread(op, pixels, inputs, outputs),
     )
-    op = replace(op, weight=weight, bias=bias, padding=(op.padding[0], left))
-    return replace(wide(node), op=op).reading({source: wide(source) for source in node.sources})
+    spread = replace(op, weight=weight, bias=bias, padding=(op.padding[0], left))
+    return replace(wide(node), op=spread).reading({source: wide(source) for source in node.sources})
 
 
 def widened_memory(node: Node, wide: Node, memory: Memory) -> Memory:

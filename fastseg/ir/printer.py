@@ -41,8 +41,10 @@ def _op(op: ops.Op) -> str:
             return f"deconv {weight.shape[2]}x{weight.shape[3]}{_pair('stride', stride)}"
         case ops.MaxPool(window, stride) | ops.AvgPool(window, stride) | ops.Winners(window, stride):
             return f"{type(op).__name__.lower()} {window[0]}x{window[1]}{_pair('stride', stride)}"
-        case ops.Gate(excite=excite):
-            return ", ".join(["mean, conv 1x1", *map(_op, excite or ())])
+        case ops.Gate(excite=(between, second)):
+            return f"mean, conv 1x1, {_op(between)}, {_op(second)}"
+        case ops.Gate():
+            return "mean, conv 1x1"
         case ops.Project(conv):
             return f"mul gate, {_op(conv)}"
         case ops.Resample("area"):
