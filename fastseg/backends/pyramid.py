@@ -8,7 +8,7 @@ import torch
 
 from fastseg import extension
 from fastseg.backends.base import Launch, Memory
-from fastseg.backends.native import Job, NativeBackend, native_step
+from fastseg.backends.native import Jobs, NativeBackend, native_step
 from fastseg.extension import native
 from fastseg.ir import Graph, Node, describe, ops
 
@@ -28,7 +28,7 @@ class PyramidBackend(NativeBackend):
         return super().refusal(node) if fits else "the layers do not fit one block"
 
     def takes_slices(self, node: Node) -> bool:
-        return True
+        return False
 
     def scratch_bytes(self, node: Node) -> int:
         values = _starts(node)[-1]
@@ -76,7 +76,7 @@ class PyramidBackend(NativeBackend):
             described,
             extension.address(memory.overflow),
         )
-        return Job(job, self, [table])
+        return Jobs([job], self, [table])
 
     def _taps(self, layer: Node) -> np.ndarray:
         """Those whose weight is not zero."""

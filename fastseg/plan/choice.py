@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from fastseg.backends import Backend, CpuBackend, HopperBackend, NativeBackend, PyramidBackend, TorchBackend
+from fastseg.backends import (
+    Backend,
+    CpuBackend,
+    CpuLayerBackend,
+    HopperBackend,
+    LayerBackend,
+    NativeBackend,
+    PyramidBackend,
+    TorchBackend,
+)
 from fastseg.ir import Node, ops
 from fastseg.target import Target
 from fastseg.weights import Weights
@@ -21,6 +30,8 @@ class Backends:
         self, target: Target, dtype: torch.dtype, weights: Weights, timed: Mapping[str, Sequence[int]]
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
+        if target.card or dtype == torch.float32:
+            kinds.append(LayerBackend if target.card else CpuLayerBackend)
         if target.card is None:
             kinds.append(CpuBackend)
         else:
