@@ -14,16 +14,13 @@ from .indices import divide, locate, within
 from .launch import Launch, kernel, lanes, spacing
 
 TILE_VALUES = 1024
-LARGE_WINDOW = 64  # pixels, from which a whole block shares one window
 
 
-def _tiling(out: Tensor, pixel_each: bool = False) -> tuple[tuple[int], tuple[int, ...], dict[str, int]]:
+def _tiling(out: Tensor) -> tuple[tuple[int], tuple[int, ...], dict[str, int]]:
     vectors, length = lanes(out)
     channels = min(64, triton.next_power_of_2(out.shape[3]))
     pixels = TILE_VALUES // channels
-    blocks = math.ceil(math.prod(out.shape[:3]) / (1 if pixel_each else pixels)) * math.ceil(
-        out.shape[3] / channels
-    )
+    blocks = math.ceil(math.prod(out.shape[:3]) / pixels) * math.ceil(out.shape[3] / channels)
     return (
         (blocks,),
         (*out.shape[:3], vectors, spacing(out)),
@@ -74,22 +71,9 @@ def max_pool(
     overflow: Tensor | None,
 ) -> Launch:
     """No side of the window is compiled in, because that of a global pool is the image's."""
-    large = math.prod(window) >= LARGE_WINDOW
-    grid, sizes, constants = _tiling(out, large)
-    args = (
-        x,
-        out,
-        overflow,
-        *x.shape[1:3],
-        spacing(x),
-        *sizes,
-        *window,
-        *stride,
-        *padding,
-        *dilation,
-        int(large),
-    )
-    return Launch(max_pool_kernel, grid, args, constants, split=large)
+    grid, sizes, constants = _tiling(out)
+    args = (x, out, overflow, *x.shape[1:3], spacing(x), *sizes, *window, *stride, *padding, *dilation)
+    return Launch(max_pool_kernel, grid, args, constants)
 
 
 @kernel
@@ -98,31 +82,25 @@ def max_pool_kernel(
     in_height: tl.int32, in_width: tl.int32, in_spacing: tl.int32,
     batch: tl.int32, height: tl.int32, width: tl.int32, vectors: tl.int32, out_spacing: tl.int32,
     rows: tl.int32, columns: tl.int32, stride_y: tl.int32, stride_x: tl.int32,
-    pad_y: tl.int32, pad_x: tl.int32, dilation_y: tl.int32, dilation_x: tl.int32, large: tl.int32,
+    pad_y: tl.int32, pad_x: tl.int32, dilation_y: tl.int32, dilation_x: tl.int32,
     LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """Each row of the tile is an output pixel or, if the window is `large`, some taps of the block's one."""
     take_turn(CHAINED)
     AT_ONCE: tl.constexpr = 3
     pitch = vectors * LANES
     pixel, c = _tile(pitch, PIXELS, CHANNELS)
-    share, shares = tl.where(large != 0, tl.arange(0, PIXELS), 0), tl.where(large != 0, PIXELS, 1)
-    pixel = tl.where(large != 0, pixel // PIXELS, pixel)
     n, row, column = locate(pixel, height, width)
     valid = pixel < batch * height * width
     stored = valid[:, None] & (c < pitch)[None, :]
     best = tl.where(stored, float("-inf"), 0.0)
     for r in range(rows):
         in_row = row * stride_y - pad_y + r * dilation_y
-        for first in range(0, columns, AT_ONCE * shares):
+        for first in range(0, columns, AT_ONCE):
             for i in tl.static_range(AT_ONCE):
-                s = first + i * shares + share
+                s = first + i
                 in_column = column * stride_x - pad_x + s * dilation_x
                 inside = within(in_row, in_height) & within(in_column, in_width) & (s < columns)
                 at = ((n * in_height + in_row) * in_width + in_column) * in_spacing * LANES
                 value = tl.load(x + (at[:, None] + c[None, :]), stored & inside[:, None], float("-inf"))
                 best = tl.maximum(best, value.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
-    if large:
-        nan_or_zero = tl.sum(tl.where(best == best, 0.0, best), 0)
-        best = tl.broadcast_to((tl.max(best, 0) + nan_or_zero)[None, :], best.shape)
-    store(out, overflow, best, pixel * out_spacing * LANES, valid & (share == 0), c, pitch)
+    store(out, overflow, best, pixel * out_spacing * LANES, valid, c, pitch)

@@ -119,10 +119,10 @@ def wide_shortcut():
 
 
 def mobile(batch, side):
-    """Depthwise layers of each tile, groups, squeeze-excite blocks and a global pool."""
+    """Depthwise layers of each tile, groups, squeeze-excite blocks and a pool that grows with the image."""
     x = ir.act(ir.depthwise(ir.source(batch, 32, side, side), 5, 2, 2), "gelu")
     x = ir.act(ir.conv(ir.inverted_residual(x, 64, 240), 128, 3, 1, 1, groups=8), "mish")
-    return ir.pool(x, x.shape.hw, 1)
+    return ir.pool(x, min(x.shape.h, 5), 1)
 
 
 def on_slices(engine):

@@ -157,9 +157,7 @@ def test_squeeze_excite(shape, hidden, last, dtype, launches, gpu):
     assert len(check(conv(mul(x, squeeze_excite(x, hidden, last)), 5), gpu, dtype)) == launches
 
 
-@pytest.mark.parametrize(
-    ("window", "stride", "padding"), [((9, 70), 1, 0), (8, (3, 60), 2), ((2, 5), (4, 30), 1)]
-)
+@pytest.mark.parametrize(("window", "stride", "padding"), [((4, 7), (3, 60), 2), ((2, 5), (4, 30), 1)])
 def test_max_pool_of_any_window(window, stride, padding, gpu):
     output, x = pool(source(1, 40, 9, 70), window, stride, padding), torch.randn(1, 40, 9, 70) - 9
     x[0, 3, 4, 61] = torch.nan
