@@ -1,13 +1,18 @@
-"""`compile`, and the model that it returns."""
+"""`compile` and `load`, and the model that they return."""
 
+import copy
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastseg import files, saved
 from fastseg.builder import Builder
 from fastseg.building import building
 from fastseg.cache import Cache
@@ -16,9 +21,10 @@ from fastseg.errors import InputError
 from fastseg.framing import FrameRequest
 from fastseg.images import Frames, Intake, as_frames
 from fastseg.ir import Shape
-from fastseg.network import Network
-from fastseg.painting import DEFAULT_PALETTE, Colour
+from fastseg.network import ModuleNetwork, Network
+from fastseg.painting import DEFAULT_PALETTE, Colour, palette_table
 from fastseg.preprocess import ORDERS, Preprocess
+from fastseg.probe import Outcome
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest
 from fastseg.target import Target, default_device
@@ -38,7 +44,7 @@ MAX_TILERS = 4
 
 
 def compile(
-    model: nn.Module,
+    model: nn.Module | saved.Model,
     example: Any = None,
     *,
     device: str | int | torch.device | None = None,
@@ -63,19 +69,20 @@ def compile(
         strict: Raise UnsupportedError instead of falling back to a slower backend.
         tune: On a GPU, time the likeliest tiles of each new layer and keep the fastest, in a cache on disk.
     """
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module | saved.Model):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(preprocess, Preprocess | None):
         raise InputError(f"preprocess must be a fastseg.Preprocess, not {type(preprocess).__name__}")
     _check_choice("precision", precision, PRECISIONS)
     _check_choice("backend", backend, BACKENDS)
     if device is None:
-        on_gpu = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
+        parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        on_gpu = (parameter.device for parameter in parameters if parameter.is_cuda)
         device = next(on_gpu, default_device())
     fast = CompiledModel(
         model,
         Options(Target.of(device), precision, backend, strict, tune),
-        preprocess or Preprocess.of(model),
+        preprocess or (Preprocess.of(model) if isinstance(model, nn.Module) else Preprocess()),
         classes,
     )
     if example is not None:
@@ -83,14 +90,51 @@ def compile(
     return fast
 
 
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | int | torch.device | None = None,
+    precision: Literal["auto", "fp32", "fp16"] = "auto",
+    backend: Literal["auto", "torch"] = "auto",
+    preprocess: Preprocess | None = None,
+    classes: Sequence[str] | None = None,
+    strict: bool = False,
+    tune: bool = False,
+) -> "CompiledModel":
+    """A model that `save` or `fastseg compile` wrote. No code runs from the file.
+
+    The arguments are those of `compile`. By default, `preprocess` and `classes` are the file's.
+    """
+    found = saved.read(_path(path))
+    fast = compile(
+        found.model,
+        device=device,
+        precision=precision,
+        backend=backend,
+        preprocess=found.preprocess if preprocess is None else preprocess,
+        classes=found.classes if classes is None else classes,
+        strict=strict,
+        tune=tune,
+    )
+    fast.palette = found.palette
+    return fast
+
+
 class CompiledModel:
-    """Made by `fastseg.compile`. Safe to call from several threads; results stay valid after later calls."""
+    """From `compile` or `load`. Safe to call from several threads; results stay valid after later calls."""
 
     def __init__(
-        self, model: nn.Module, options: Options, preprocess: Preprocess, classes: Sequence[str] | None
+        self,
+        model: nn.Module | saved.Model | Network,
+        options: Options,
+        preprocess: Preprocess,
+        classes: Sequence[str] | None,
     ) -> None:
         with building():
-            self._network = Network(model, options.target.device)
+            self._network = (
+                model if isinstance(model, Network) else saved.network_of(model, options.target.device)
+            )
+        self._options = options
         full_scale = self._network.opening.full_scale
         self.target = options.target
         self.preprocess = preprocess.for_model_that_normalises(full_scale) if full_scale else preprocess
@@ -99,6 +143,7 @@ class CompiledModel:
         self._builder = Builder(self._network, self.preprocess, options)
         self._runners: Cache[TensorRequest | FrameRequest, Runner | None] = Cache(MAX_ENGINES)
         self._tilers: Cache[tuple[FrameRequest, Tiling], Tiler] = Cache(MAX_TILERS)
+        self._grid_of: CompiledModel | None = None  # another model, whose tiles this one's must match
 
     @property
     def device(self) -> torch.device:
@@ -183,7 +228,7 @@ class CompiledModel:
         """
         _check_options(order, "mask", threshold)
         tiling = tiling_of(tile, overlap)
-        reading = Reading(drop, max_fps, order, self._intake(tiling))
+        reading = Reading(drop, max_fps, order, self.intake(tiling))
         segmenter = (
             TiledSegmenter(lambda kind: self._tiler(kind, tiling), self.device, threshold, on_device)
             if tiling
@@ -206,6 +251,41 @@ class CompiledModel:
         with building():
             return self._builder.explain(self._request(example, named))
 
+    def outcome(self, image: Any) -> Outcome:
+        """The shape of the main output for this image, and its last activation. Nothing is built."""
+        with building():
+            return self._builder.outcome(self._frames(image, "rgb", "mask", None)[1])
+
+    def in_pytorch(self) -> "CompiledModel | None":
+        """The same, with the source model run eagerly in FP32. None if there is no source."""
+        if not isinstance(self._network, ModuleNetwork):
+            return None
+        options = replace(self._options, precision="fp32", backend="torch", tune=False)
+        twin = CompiledModel(self._network, options, self.preprocess, self.classes)
+        twin._grid_of = self
+        return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which `load` opens on any device and without the model's source."""
+        path = _path(path)
+        files.check_writable(path)
+        palette = tuple(map(tuple, palette_table(self.palette).tolist()))
+        with building():
+            model = saved.portable(self._network, self.preprocess)
+            content = saved.to_bytes(saved.Saved(model, self.preprocess, self.classes, palette))
+        files.write(path, content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without engines, which the other process builds again."""
+        with building():
+            network = saved.pickled(self._network, self.preprocess)
+        return _unpickled, (network, self._options, self.preprocess, self.classes, self.palette)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
+        """It has engines of its own, and shares the weights, which never change."""
+        palette = copy.deepcopy(self.palette, memo)
+        return _assembled(self._network, self._options, self.preprocess, self.classes, palette)
+
     def _frame_runner(self, request: FrameRequest) -> Runner:
         runner = self._runners.get(request, self._builder.runner)
         assert runner
@@ -213,9 +293,11 @@ class CompiledModel:
 
     def _tiler(self, request: FrameRequest, tiling: Tiling) -> Tiler:
         runner, resizes = self._frame_runner, self._builder.resizes
-        return self._tilers.get((request, tiling), lambda key: Tiler(*key, runner, resizes))
+        traced = (self._grid_of or self)._frame_runner
+        return self._tilers.get((request, tiling), lambda key: Tiler(*key, runner, resizes, traced))
 
-    def _intake(self, tiling: Tiling | None) -> Intake:
+    def intake(self, tiling: Tiling | None) -> Intake:
+        """How the model's image files are decoded."""
         opening = self._network.opening
         channels = 1 if opening.grey else opening.channels or self.preprocess.channels or 3
         return Intake(channels, deep=not self.preprocess.is_for_bytes, large=tiling is not None)
@@ -224,7 +306,7 @@ class CompiledModel:
         self, image: Any, order: str, output: str, threshold: float | None, tiling: Tiling | None = None
     ) -> tuple[Frames, FrameRequest]:
         _check_options(order, output, threshold)
-        frames = as_frames(image, self._intake(tiling))
+        frames = as_frames(image, self.intake(tiling))
         order = "rgb" if frames.decoded else order
         return frames, FrameRequest(frames.pixels.shape, frames.pixels.dtype, order, output, threshold)
 
@@ -234,9 +316,36 @@ class CompiledModel:
         return self._frames(args[0], "rgb", "mask", None)[1]
 
 
+def _assembled(
+    network: Network,
+    options: Options,
+    preprocess: Preprocess,
+    classes: Sequence[str] | None,
+    palette: Sequence[Colour],
+) -> CompiledModel:
+    fast = CompiledModel(network, options, preprocess, classes)
+    fast.palette = palette
+    return fast
+
+
+def _unpickled(network: bytes, options: Options, *settings: Any) -> CompiledModel:
+    with building():
+        return _assembled(saved.unpickled(network, options.target.device), options, *settings)
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path must be a string or a Path, not {type(path).__name__}")
+    return Path(path)
+
+
 def _check_options(order: str, output: str, threshold: float | None) -> None:
     _check_choice("order", order, ORDERS)
     _check_choice("output", output, OUTPUTS)
+    check_threshold(threshold)
+
+
+def check_threshold(threshold: float | None) -> None:
     if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
         raise InputError(f"threshold must be a probability between 0 and 1, not {threshold!r}")
 

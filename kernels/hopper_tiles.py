@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .hopper import LINE_BYTES, Cut, Layer, Tile, cut
+from .hopper import LINE, LINE_BYTES, Cut, Layer, Tile, cut
 from .tiles import Card
 
 # (groups, blocks, channels). csrc/hopper/conv.h has a kernel for each pair of the last two.
@@ -104,12 +104,14 @@ def _candidates(layer: Layer, card: Card) -> Iterator[tuple[Tile, Cut]]:
         # A tile of 32 stores a whole line of 64, so it must be the only one.
         if (channels == 32) != (layer.channels <= 32) or channels >= max(2 * layer.channels, 64):
             continue
+        if layer.grouped and channels > LINE:
+            continue
         shape = Tile(groups, blocks, channels, 1, 0)
         for residents in range(1, shape.most_residents + 1):
             for tile, pieces in fitted(shape._replace(residents=residents)):
                 yield tile, pieces
                 for split in (tile._replace(splits=splits) for splits in (2, 4, 8) if splits <= main.chunks):
-                    if pieces.tiles * split.splits <= _usable(split, card):
+                    if pieces.tiles * split.splits <= _usable(split, card) and not layer.relu_first:
                         yield from fitted(split)
                 if main.taps == 1 and (groups, residents) == (1, 1) and pieces.tiles > card.multiprocessors:
                     yield from fitted(tile._replace(groups=2, alternate=1))
