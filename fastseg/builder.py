@@ -6,15 +6,21 @@ from fastseg.errors import FallbackWarning, InputError, UnsupportedError
 from fastseg.framing import FrameRequest, Framing
 from fastseg.ir import Shape
 from fastseg.network import Network, Static
-from fastseg.plan import Fallback, check_size, explain, fallbacks
+from fastseg.plan import Fallback, Policy, check_size, explain, fallbacks
 from fastseg.preprocess import Preprocess
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest
 
+MOST_QUOTED = 3  # of the causes of fallbacks, in one message
+
 
 class Builder:
     def __init__(self, network: Network, preprocess: Preprocess, options: Options) -> None:
+        if options.backend == "tensorrt" and options.target.tensorrt_problem:
+            problem = options.target.tensorrt_problem
+            raise UnsupportedError(f"backend='tensorrt' cannot run on {options.target}: {problem}")
         self._network = network
+        self._policy = Policy(options.backend)
         self._framing = Framing(network.probe, preprocess, network.opening.size)
         self._options = options
         self._reported: set[str] = set()
@@ -34,8 +40,11 @@ class Builder:
 
     def _report(self, found: list[Fallback]) -> None:
         new = [fallback for fallback in found if fallback.cause not in self._reported]
-        if new and self._options.backend == "auto":
-            text = "; ".join(map(str, new))
+        if new and self._options.backend != "torch":
+            new.sort(key=lambda fallback: fallback.backend != "torch")  # the slowest first
+            text = "; ".join(map(str, new[:MOST_QUOTED]))
+            if len(new) > MOST_QUOTED:
+                text += f"; and {len(new) - MOST_QUOTED} more, which explain() lists"
             if self._options.strict:
                 raise UnsupportedError(f"strict=True, but fastseg would fall back to {text}")
             self._reported.update(fallback.cause for fallback in new)
@@ -53,7 +62,7 @@ class Builder:
             if isinstance(static, str):
                 static = self._network.untraced(shape, static)
             static = self._framing.wrap(static, normalise, request)
-        return Runner(static, self._options, self._report)
+        return Runner(static, self._options, self._policy, self._report)
 
     def _traced(self, request: TensorRequest) -> Static | str:
         """The graph, or why there is none."""

@@ -29,7 +29,7 @@ from fastseg.video.segmenter import Segmenter
 from fastseg.video.stream import Stream
 
 PRECISIONS = ("auto", "fp32", "fp16")
-BACKENDS = ("auto", "torch")
+BACKENDS = ("auto", "tensorrt", "torch")
 OUTPUTS = ("mask", "scores")
 MAX_ENGINES = 8
 
@@ -40,7 +40,7 @@ def compile(
     *,
     device: str | int | torch.device | None = None,
     precision: Literal["auto", "fp32", "fp16"] = "auto",
-    backend: Literal["auto", "torch"] = "auto",
+    backend: Literal["auto", "tensorrt", "torch"] = "auto",
     preprocess: Preprocess | None = None,
     classes: Sequence[str] | None = None,
     strict: bool = False,
@@ -53,7 +53,7 @@ def compile(
             is built when it first arrives.
         device: By default the model's GPU, else the current GPU, else the CPU.
         precision: "auto" is FP32 on a CPU. On a GPU it is FP16, with a rerun in FP32 after an overflow.
-        backend: "torch" runs the whole model in PyTorch.
+        backend: "auto" tries our kernels, then TensorRT, then PyTorch. The others run the whole model there.
         preprocess: What the model was trained on, for `segment` and `stream`.
         classes: The class names.
         strict: Raise UnsupportedError instead of falling back to a slower backend.

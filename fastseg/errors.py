@@ -22,7 +22,13 @@ class UnsupportedError(FastsegError):
 
 
 class FallbackWarning(UserWarning):
-    """Part or all of a model runs in PyTorch."""
+    """Part or all of a model runs in TensorRT or PyTorch."""
+
+
+def root_cause(error: BaseException) -> str:
+    """torch's compilers and exporters wrap the cause in pages of advice."""
+    cause = getattr(error, "inner_exception", error.__cause__)
+    return root_cause(cause) if cause and not isinstance(error, UnsupportedError) else one_line(error)
 
 
 def one_line(error: BaseException) -> str:

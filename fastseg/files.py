@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+from fastseg import __version__
 from fastseg.errors import OutputError, one_line
 
 
@@ -27,6 +28,10 @@ class Draft:
     def close(self) -> None:
         """Removes the draft, unless it was published."""
         self.path.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastseg" / __version__
 
 
 def check_writable(path: Path) -> None:

@@ -1,7 +1,7 @@
 """What each op means, in plain FP32 torch on N x C x H x W tensors: the oracle for passes and kernels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,10 @@ from torch import Tensor
 
 from fastseg.ir import Graph, Node, Pair, Shape, Step, Yuv, ops
 
-
-def run(graph: Graph, *inputs: Tensor) -> list[Tensor]:
-    values = {node: inputs[index] for index, node in graph.inputs.items()}
-    for node in graph.nodes:
-        if node not in values:
-            values[node] = evaluate(node, values)
-    return [values[output] for output in graph.outputs]
+_aten = torch.ops.aten
+# A value may have any strides here, and these ops mind.
+_READ_MEMORY = {_aten.view.default, _aten.view.dtype, _aten.view_as.default, _aten.view_as_complex.default,
+                _aten.as_strided.default}  # fmt: skip
 
 
 def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
@@ -24,6 +21,29 @@ def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
     for step in node.epilogue:
         y = apply(step.op, [y, operand(step, values, node.unpooled)] if step.operand else [y], node.unpooled)
     return pool(node, y)
+
+
+def run(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = evaluate) -> list[Tensor]:
+    """Each value is freed after its last use."""
+    values: dict[Node, Tensor] = {}
+    results: dict[Node, list[Tensor]] = {}
+    unread = graph.readers
+    for node in graph.nodes:
+        match node.op:
+            case ops.Input(index=index):
+                values[node] = inputs[index]
+            case ops.Region(inner):
+                results[node] = run(inner, *(values[x] for x in node.inputs))
+                values[node] = results[node][0]
+            case ops.Result(index):
+                values[node] = results[node.inputs[0]][index]
+            case _:
+                values[node] = compute(node, values)
+        for source in node.sources:
+            unread[source] -= 1
+            if not unread[source]:
+                del values[source]
+    return [values[output] for output in graph.outputs]
 
 
 def operand(step: Step, values: Mapping[Node, Tensor], shape: Shape) -> Tensor:
@@ -228,7 +248,7 @@ def _foreign(op: ops.Foreign, inputs: list[Tensor]) -> Tensor:
     def filled(value: Any) -> Any:
         match value:
             case ops.Argument(index, shape):
-                return inputs[index].contiguous().view(shape)
+                return inputs[index].reshape(shape)
             case ops.Earlier(index):
                 return results[index]
         return [filled(item) for item in value] if isinstance(value, tuple) else value
@@ -237,5 +257,7 @@ def _foreign(op: ops.Foreign, inputs: list[Tensor]) -> Tensor:
         args = filled(call.args)
         if hasattr(call.function, "_schema") and call.function._schema.is_mutable:
             args[0] = args[0].clone()
+        elif call.function in _READ_MEMORY:
+            args[0] = args[0].contiguous()
         results.append(call.function(*args, **{name: filled(value) for name, value in call.kwargs}))
     return results[-1]

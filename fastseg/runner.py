@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from fastseg import engine, passes, tuning
+from fastseg.backends import Declined
 from fastseg.building import building
 from fastseg.engine import Engine
 from fastseg.ir import ops
 from fastseg.network import Static
-from fastseg.plan import Fallback, Plan, fallbacks, plan
+from fastseg.plan import Fallback, Plan, Policy, fallbacks, plan
 from fastseg.target import Target
 
 T = TypeVar("T")
@@ -32,11 +33,16 @@ class Options:
 class Runner:
     """Plans at once, and builds each engine when it is first needed."""
 
-    def __init__(self, static: Static, options: Options, report: Callable[[list[Fallback]], None]) -> None:
+    def __init__(
+        self, static: Static, options: Options, policy: Policy, report: Callable[[list[Fallback]], None]
+    ) -> None:
         """`report` hears of each engine's fallbacks before it is built, and may forbid them by raising."""
         self.static = static
-        self._options, self._report = options, report
-        self._graph = passes.optimise(static.graph, static.weights)
+        self._options, self._policy, self._report = options, policy, report
+        if policy.backend == "tensorrt":
+            self._graph = passes.tidy(static.graph)
+        else:
+            self._graph = passes.optimise(static.graph, static.weights)
         precision, on_gpu = options.precision, options.target.card is not None
         half = precision == "fp16" or (precision == "auto" and on_gpu and self._suits_half())
         self._checked = half and precision == "auto"
@@ -80,19 +86,24 @@ class Runner:
             return self._rerun
 
     def _build(self, plan: Plan, timed: tuning.Timed) -> Engine:
-        """Each kernel that fails is struck off for this card, and the model is planned again without it."""
-        failed = plan.target.trust.failed
+        """Each kernel that fails is struck off for this card, and the model is planned again without it.
+
+        TensorRT is struck off only for the layers that it failed on.
+        """
+        failed, declined = plan.target.trust.failed, self._policy.declined
         while True:
-            if failed:
+            if failed or declined:
                 plan = self._plan(plan.dtype, timed)
             self._report(fallbacks(plan))
             try:
                 return engine.build(plan, self._checked and plan.dtype == torch.float16)
             except engine.KernelFailure as failure:
                 failed[failure.kernel] = str(failure)
+            except Declined as failure:
+                declined.update(failure.causes)
 
     def _plan(self, dtype: torch.dtype, timed: tuning.Timed) -> Plan:
-        return plan(self._graph, self._options.target, dtype, self.static.weights, timed)
+        return plan(self._graph, self._options.target, dtype, self.static.weights, timed, self._policy)
 
     def _suits_half(self) -> bool:
         """Kernels flag results, not constants. And a model that runs whole in PyTorch gains nothing."""

@@ -41,6 +41,7 @@ class Target:
     triton_problem: str | None = None  # why the Triton kernels cannot run here
     cuda_problem: str | None = None  # why the CUDA C++ kernels cannot
     hopper: bool = False  # whether the Hopper convolution runs here
+    tensorrt_problem: str | None = "TensorRT needs a GPU"  # why it cannot run here
     trust: Trust = field(default_factory=Trust, compare=False, repr=False)
 
     @staticmethod
@@ -64,8 +65,9 @@ class Target:
         shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
         card = Card(found.name, capability, found.multi_processor_count, shared_memory)
         hopper = capability == 90 and not cuda_problem and os.environ.get("FASTSEG_HOPPER") != "0"
+        device = torch.device("cuda", index)
         return Target(
-            torch.device("cuda", index), card, _triton_problem(card), cuda_problem, hopper, _TRUST[card]
+            device, card, _triton_problem(card), cuda_problem, hopper, _tensorrt_problem(), _TRUST[card]
         )
 
     def pitch(self, channels: int) -> int:
@@ -86,3 +88,12 @@ def _triton_problem(card: Card) -> str | None:
     if card.capability < 80:
         return f"the Triton kernels need sm_80 or later, and this card is sm_{card.capability}"
     return None if importlib.util.find_spec("triton") else "Triton is not installed (pip install triton)"
+
+
+def _tensorrt_problem() -> str | None:
+    if os.environ.get("FASTSEG_TENSORRT") == "0":
+        return "FASTSEG_TENSORRT=0 turns TensorRT off"
+    for name in ("tensorrt", "onnx", "onnxscript"):
+        if not importlib.util.find_spec(name):
+            return f"{name} is not installed; fastseg's `tensorrt` extra brings it"
+    return None

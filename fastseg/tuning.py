@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import TypeAlias
 
 import torch
 
-from fastseg import __version__, files
+from fastseg import files
 from fastseg.engine import Engine
 from fastseg.errors import OutputError
 from fastseg.target import Card
@@ -59,9 +58,8 @@ def _is_faster(trial: Engine, best: Engine) -> bool:
 
 
 def _path(card: Card) -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     name = re.sub(r"\W+", "-", f"{card.name} {card.multiprocessors}")
-    return root / "fastseg" / __version__ / f"{name}.json"
+    return files.cache_folder() / f"{name}.json"
 
 
 def _load(card: Card) -> dict[str, Sequence[int]]:

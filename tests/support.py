@@ -22,7 +22,12 @@ CPU = Target(torch.device("cpu"))
 H100 = Target(torch.device("cpu"), Card("H100, interpreted", 90, 132, 232448))
 SIMULATED = replace(H100, hopper=True)
 # Without the Hopper kernel, which has tests of its own, so that Triton's convolutions are tested on any card.
-GPU = replace(Target.of("cuda"), hopper=False) if torch.cuda.is_available() else H100
+# Likewise without TensorRT.
+GPU = (
+    replace(Target.of("cuda"), hopper=False, tensorrt_problem="not wanted")
+    if torch.cuda.is_available()
+    else H100
+)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs third-party files in ../shared")
 

@@ -147,20 +147,6 @@ def test_onnx_runtime_agrees(command):
     assert result["classes_in_mask"] > 1
 
 
-def test_the_export_keeps_to_the_uint8_casts_that_tensorrt_has():
-    needs("onnx", "onnxscript")
-    import onnx
-
-    work = Work(tiny_fcn(), Preprocess(order="bgr"), pictures.frames(Shape(1, 3, 8, 8)))
-    with exported.onnx_file(work.module(torch.float16), work.frames) as path:
-        graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
-    kinds = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
-    steps = [(node.op_type, kinds.get(node.input[0]), kinds[node.output[0]]) for node in graph.node]
-    byte, single, half = onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
-    assert [step for step in steps if byte in step] == [("Cast", byte, single), ("Cast", single, byte)]
-    assert ("Conv", half, half) in steps
-
-
 def test_torch_compile_gets_weights_that_it_can_freeze(monkeypatch):
     inputs = []
 
@@ -403,23 +389,6 @@ def test_onnx_runtime_writes_to_its_bound_buffer(cuda, monkeypatch):
     call = exported.onnx_runtime_on_gpu(work.module(torch.float32), work.frames, nhwc=True, graph=True)
     assert call().any()
     assert work.expected().check(call(), torch.float32)[0] > 0.998
-
-
-def test_tensorrt_is_bound_and_captured_or_says_what_failed(cuda, monkeypatch):
-    trt, x = mock.MagicMock(), torch.ones(3)
-    monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setattr(exported, "_export", lambda *_: None)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=cuda[-1]))
-    y = exported.tensorrt(nn.ReLU(), x)()
-    context = trt.Runtime().deserialize_cuda_engine().create_execution_context()
-    assert context.set_tensor_address.mock_calls == [
-        mock.call("x", x.data_ptr()),
-        mock.call("y", y.data_ptr()),
-    ]
-    context.execute_async_v3.assert_called_with("capture")
-    context.execute_async_v3.return_value = False
-    with pytest.raises(fastseg.UnsupportedError, match="could not run"):
-        exported.tensorrt(nn.ReLU(), x)
 
 
 def result(ratio, agrees=True):

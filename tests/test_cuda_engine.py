@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import Net, compiled, eager, error
 from torch import nn
 
@@ -87,7 +86,7 @@ def test_explicit_fp16_never_waits_on_the_host_but_orders_streams(cuda, gpu):
 
 
 @pytest.mark.filterwarnings("ignore::fastseg.FallbackWarning")
-@pytest.mark.parametrize(("function", "captured"), [(F.gelu, True), (torch.linalg.inv, False)])
+@pytest.mark.parametrize(("function", "captured"), [(torch.erf, True), (torch.linalg.inv, False)])
 def test_an_op_that_may_wait_for_the_host_is_not_captured(function, captured, cuda, gpu):
     model, x = Net(lambda _, x: function(x)), torch.eye(2) + torch.rand(1, 3, 2, 2) / 4
     assert error(compiled(model, gpu, strict=False)(x), function(x)) < 1e-5

@@ -6,15 +6,18 @@ from fastseg.backends.hopper import HopperBackend
 from fastseg.backends.native import NativeBackend
 from fastseg.backends.pyramid import PyramidBackend
 from fastseg.backends.pytorch import TorchBackend
+from fastseg.backends.tensorrt import Declined, TensorRtBackend
 
 __all__ = [
     "Backend",
     "Buffer",
     "CpuBackend",
+    "Declined",
     "HopperBackend",
     "Launch",
     "Memory",
     "NativeBackend",
     "PyramidBackend",
+    "TensorRtBackend",
     "TorchBackend",
 ]

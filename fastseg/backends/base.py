@@ -44,6 +44,7 @@ class Memory:
     overflow: Tensor | None  # one int32, to be set when a value does not fit FP16
     cells: Buffer | None = None  # where the launch also writes `ops.Cells` of its result
     settled: bool = False  # whether what it convolves is complete even before the launch ahead of it is
+    results: tuple[Buffer, ...] = ()  # where a region writes each of its outputs
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
-"""Any node, through the reference: the fallback, and most of the CPU backend."""
+"""Any node or region, through the reference: the last resort, and part of the CPU backend."""
 
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -7,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fastseg import reference
-from fastseg.backends.base import Backend, Launch, Memory
+from fastseg.backends.base import Backend, Buffer, Launch, Memory
 from fastseg.ir import Graph, Node, ops
 
 
 class TorchBackend(Backend):
-    """Computes in FP32. With FP16 it rounds weights and results where the GPU kernels do."""
+    """Computes in FP32. With FP16 it rounds the weights of convolutions, and what it stores."""
 
     name = "torch"
 
@@ -22,15 +23,20 @@ class TorchBackend(Backend):
     def build(self, node: Node, memory: Memory) -> Launch:
         moved = self.moved(node)
         sources = {source: memory.buffers[source].nchw for source in node.sources}
-        out, overflow = memory.buffers[node], memory.overflow
-        result, spare = out.nchw, out.data[..., out.channels :]
+        outputs = memory.results or (memory.buffers[node],)
+        places = [(out.nchw, out.data[..., out.channels :]) for out in outputs]
 
         def launch() -> None:
-            result.copy_(reference.evaluate(moved, {source: x.float() for source, x in sources.items()}))
-            if spare.numel():
-                spare.zero_()
-            if overflow is not None and result.dtype == torch.float16:
-                overflow.bitwise_or_(~result.isfinite().all())
+            values = {source: x.float() for source, x in sources.items()}
+            if isinstance(moved.op, ops.Region):
+                results = reference.run(moved.op.graph, *(values[x] for x in node.inputs))
+            else:
+                results = [reference.evaluate(moved, values)]
+            for (place, spare), result in zip(places, results, strict=True):
+                place.copy_(result)
+                if spare.numel():
+                    spare.zero_()
+            flag_overflow(outputs, memory.overflow)
 
         return launch
 
@@ -64,3 +70,9 @@ class TorchBackend(Backend):
         if is_dataclass(value) and type(value).__module__ == ops.__name__ and not isinstance(value, type):
             return replace(value, **{f.name: self._moved(getattr(value, f.name)) for f in fields(value)})
         return value
+
+
+def flag_overflow(outputs: Iterable[Buffer], flag: Tensor | None) -> None:
+    for out in outputs:
+        if flag is not None and out.data.dtype == torch.float16:
+            flag.bitwise_or_(~out.nhwc.isfinite().all())

@@ -17,7 +17,7 @@ from fastseg.bench.timing import interleaved, measuring, waiter
 from fastseg.bench.work import Expected, Work
 from fastseg.compiler import CompiledModel
 from fastseg.engine import Engine
-from fastseg.errors import InputError, UnsupportedError, one_line
+from fastseg.errors import InputError, UnsupportedError, one_line, root_cause
 from fastseg.target import Target
 
 Record: TypeAlias = dict[str, Any]
@@ -67,7 +67,7 @@ def compare(
             try:
                 contender.call()  # those built since may have taken the memory that it needs
             except Exception as error:
-                absent[contender.record["name"]] = _reason(error)
+                absent[contender.record["name"]] = root_cause(error)
         contenders = [contender for contender in contenders if contender.record["name"] not in absent]
         progress("timing")
         records = _race(contenders, work, expected, dtype, seconds)
@@ -111,28 +111,18 @@ def _peer(name: str, work: Work, dtype: torch.dtype, max_autotune: bool) -> list
     """One for each of its setups that works. Raises UnsupportedError if none does."""
     found: list[Contender] = []
     failures = []
-
-    def build(setup: peers.Setup) -> Callable[[], Tensor]:
-        return setup.build(work.module(dtype), work.frames)
-
     for setup in peers.setups(name, work.device, max_autotune):
         if not (found and setup.last_resort):
             try:
                 labels = {"name": name, "version": setup.load(), "settings": setup.settings}
-                found.append(_enter(partial(build, setup), work.device, **labels))
+                found.append(_enter(partial(setup.start, work, dtype), work.device, **labels))
             except Exception as error:
-                failures.append((setup.settings, _reason(error)))
+                failures.append((setup.settings, root_cause(error)))
     if not found:
         raise UnsupportedError(failures[-1][1])
     for contender in found:
         contender.record["failed_settings"] = dict(failures)
     return found
-
-
-def _reason(error: BaseException) -> str:
-    """torch's compilers wrap the cause in pages of advice."""
-    cause = getattr(error, "inner_exception", error.__cause__)
-    return _reason(cause) if cause and not isinstance(error, UnsupportedError) else one_line(error)
 
 
 def _enter(build: Callable[[], Callable[[], Tensor]], device: torch.device, **labels: str) -> Contender:

@@ -1,33 +1,13 @@
-"""The peers that read ONNX: ONNX Runtime and TensorRT."""
+"""ONNX Runtime as a peer."""
 
-import contextlib
-import functools
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastseg.bench.graphs import graphed
-from fastseg.building import quietly
 from fastseg.errors import UnsupportedError
-
-OPSET = 18  # the oldest that torch writes itself; ONNX Runtime's CUDA kernels lag behind newer ones
-
-
-@contextlib.contextmanager
-def onnx_file(module: nn.Module, x: Tensor) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "model.onnx"))
-        _export(module, x, path)
-        export_nothing()  # the exporter keeps its last graph, whose weights would count as the peer's memory
-        yield path
-
-
-def export_nothing() -> None:
-    _export(nn.ReLU(), torch.zeros(1), None)
+from fastseg.onnx_export import export_nothing, onnx_file
 
 
 def onnx_runtime_on_cpu(module: nn.Module, x: Tensor) -> Callable[[], Tensor]:
@@ -58,47 +38,6 @@ def onnx_runtime_on_gpu(module: nn.Module, x: Tensor, nhwc: bool, graph: bool) -
     return run
 
 
-def tensorrt(module: nn.Module, x: Tensor) -> Callable[[], Tensor]:
-    import tensorrt as trt
-
-    runtime, plan = trt.Runtime(_logger(trt)), tensorrt_plan(trt, module, x)
-    engine = _must(runtime.deserialize_cuda_engine(plan), "load its engine")
-    context, y = _must(engine.create_execution_context(), "make a context"), _output(module, x)
-    for name, tensor in [("x", x), ("y", y)]:
-        _must(context.set_tensor_address(name, tensor.data_ptr()), "take a buffer")
-
-    def run(owners: object = (x, engine, runtime)) -> Tensor:
-        _must(context.execute_async_v3(torch.cuda.current_stream().cuda_stream), "run")
-        return y
-
-    return graphed(run)
-
-
-def tensorrt_plan(trt: Any, module: nn.Module, x: Tensor) -> Any:
-    """Strongly typed, so the precision is the module's."""
-    builder = trt.Builder(_logger(trt))
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser, config = trt.OnnxParser(network, _logger(trt)), builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)
-    with onnx_file(module, x) as path:
-        if not parser.parse_from_file(path):
-            raise UnsupportedError(f"TensorRT cannot parse the model: {parser.get_error(0).desc()}")
-        return _must(builder.build_serialized_network(network, config), "build the model")
-
-
-@functools.cache
-def _logger(trt: Any) -> Any:
-    """TensorRT keeps the first one for the whole process."""
-    return trt.Logger(trt.Logger.ERROR)
-
-
-def _export(module: nn.Module, x: Tensor, path: str | None) -> None:
-    with quietly():
-        torch.onnx.export(
-            module, (x,), path, input_names=["x"], output_names=["y"], opset_version=OPSET, verbose=False
-        )
-
-
 def _session(module: nn.Module, x: Tensor, provider: str, settings: dict[str, Any]) -> Any:
     import onnxruntime
 
@@ -108,7 +47,8 @@ def _session(module: nn.Module, x: Tensor, provider: str, settings: dict[str, An
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     # Its threads would otherwise spin into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    with onnx_file(module, x) as path:
+    with onnx_file(module, {"x": x}, ["y"]) as path:
+        export_nothing()  # or the weights would count as the peer's memory
         session = onnxruntime.InferenceSession(path, options, [(provider, settings)], enable_fallback=0)
     if provider not in session.get_providers():  # it takes the CPU if CUDA's libraries do not load
         raise UnsupportedError(f"its {provider} did not start")
@@ -117,10 +57,3 @@ def _session(module: nn.Module, x: Tensor, provider: str, settings: dict[str, An
 
 def _output(module: nn.Module, x: Tensor) -> Tensor:
     return torch.zeros_like(module(x), memory_format=torch.contiguous_format)
-
-
-def _must(result: Any, action: str) -> Any:
-    """TensorRT logs its errors, and returns None or False."""
-    if result is None or result is False:
-        raise UnsupportedError(f"TensorRT could not {action}; its log above says why")
-    return result

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastseg import onnx_export
 from fastseg.bench import exported
 from fastseg.bench.graphs import graphed
+from fastseg.bench.work import Work
+from fastseg.compiler import compile
 from fastseg.errors import UnsupportedError
 
 ONNX = ("onnx", "onnxscript")
@@ -22,9 +25,12 @@ class Setup:
     """One way to run a peer. The fastest of a peer's setups stands for it."""
 
     settings: str
-    build: Callable[[nn.Module, Tensor], Callable[[], Any]]
+    build: Callable[[Any, Tensor], Callable[[], Any]]
     needs: tuple[str, ...] = ()
     last_resort: bool = False  # it is built only if those before it fail
+
+    def start(self, work: Work, dtype: torch.dtype) -> Callable[[], Any]:
+        return self.build(work.module(dtype), work.frames)
 
     def load(self) -> str:
         """Imports what it needs, so that build time and memory leave that out. Gives the peer's version."""
@@ -33,8 +39,23 @@ class Setup:
         except ModuleNotFoundError as error:
             raise UnsupportedError(f"{error.name} is not installed") from error
         if "onnx" in self.needs:
-            exported.export_nothing()  # the first export loads much more
+            onnx_export.export_nothing()  # the first export loads much more
         return str(getattr(modules[0] if modules else torch, "__version__", torch.__version__))
+
+
+class TensorRtSetup(Setup):
+    """The whole network in TensorRT, between fastseg's preprocessing and mask."""
+
+    def start(self, work: Work, dtype: torch.dtype) -> Callable[[], Any]:
+        fast = compile(
+            work.model,
+            device=work.device,
+            precision="fp16" if dtype == torch.float16 else "fp32",
+            backend="tensorrt",
+            preprocess=work.preprocess,
+            strict=True,  # no part of its time may be PyTorch's
+        )
+        return self.build(fast.segment, work.frames)
 
 
 def setups(peer: str, device: torch.device, max_autotune: bool = False) -> list[Setup]:
@@ -47,7 +68,7 @@ def setups(peer: str, device: torch.device, max_autotune: bool = False) -> list[
         case "onnxruntime":
             return _onnx_runtime_setups(on_gpu)
         case "tensorrt" if on_gpu:
-            return [Setup("strongly typed, CUDA graph", exported.tensorrt, ("tensorrt", *ONNX))]
+            return [TensorRtSetup("strongly typed, CUDA graph", partial, ("tensorrt", *ONNX))]
     raise UnsupportedError("it needs a GPU")
 
 

@@ -28,7 +28,7 @@ def profile(engine: Engine) -> dict[str, Any]:
         for task, launch in zip(plan.tasks, engine.launches, strict=True):
             op = task.node.op
             with engine.trial():
-                times.append(_seconds(launch, device, not isinstance(op, ops.Foreign) or op.capturable))
+                times.append(_seconds(launch, device, not isinstance(op, ops.Region) or op.capturable))
             launch()
     launches = []
     for task, seconds in zip(plan.tasks, times, strict=True):

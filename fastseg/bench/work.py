@@ -29,9 +29,8 @@ class ToInput(nn.Module):
         self.gain, self.offset = (nn.Buffer(torch.tensor(v)) for v in (node.op.gain, node.op.offset))
 
     def forward(self, frames: Tensor) -> Tensor:
-        if self.swap:  # TensorRT takes uint8 only into a cast
-            x = frames.float()
-            frames = torch.cat([x[..., 2:3], x[..., 1:2], x[..., :1], x[..., 3:]], 3)
+        if self.swap:
+            frames = torch.cat([frames[..., 2:3], frames[..., 1:2], frames[..., :1], frames[..., 3:]], 3)
         x = (frames * self.gain + self.offset).permute(0, 3, 1, 2)
         if x.shape[2:] != self.size:
             x = F.interpolate(x, self.size, mode="bilinear", antialias=self.antialias)
@@ -56,8 +55,6 @@ class ToMask(nn.Module):
     def forward(self, outputs: object) -> Tensor:
         y = self.scores(outputs)
         mask = y.argmax(1, keepdim=True) if self.threshold is None else y > self.threshold
-        if torch.compiler.is_exporting():  # TensorRT makes uint8 only from floats
-            mask = mask.float()
         return mask.to(self.dtype)
 
 
@@ -100,7 +97,7 @@ class Work:
     """Resized, padded, cropped and thresholded as `segment` does, because the same code decides how."""
 
     def __init__(self, model: nn.Module, preprocess: Preprocess, frames: Tensor) -> None:
-        self.model, self.frames, self.device = model, frames, frames.device
+        self.model, self.preprocess, self.frames, self.device = model, preprocess, frames, frames.device
         network = Network(model, self.device)
         framing = Framing(network.probe, preprocess, network.opening.size)
         request = FrameRequest(frames.shape, frames.dtype, "rgb", "mask", None)

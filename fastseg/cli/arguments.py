@@ -161,7 +161,12 @@ def parser() -> Parser:
         default="auto",
         help="auto: checked FP16 on a GPU, else FP32",
     )
-    add("--backend", choices=["auto", "torch"], default="auto", help="torch runs the whole model in PyTorch")
+    add(
+        "--backend",
+        choices=["auto", "tensorrt", "torch"],
+        default="auto",
+        help="tensorrt or torch runs the whole model there",
+    )
     add("--strict", action="store_true", help="fail instead of falling back to a slower backend")
     add("--tune", action="store_true", help=TUNE)
     add = model.add_argument_group("preprocessing, over the model's fastseg.json").add_argument

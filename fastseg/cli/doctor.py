@@ -6,6 +6,7 @@ import shutil
 import warnings
 from argparse import Namespace
 from importlib import metadata
+from typing import Literal
 
 import av
 import torch
@@ -43,6 +44,8 @@ def main(args: Namespace) -> None:
         )
         if target.hopper:
             _report("  Hopper kernel", failed.get("hopper"), "it runs FP16 convolutions")
+        tensorrt_problem = target.tensorrt_problem or _trial(target, "tensorrt")
+        _report("  TensorRT", tensorrt_problem, "it runs what the kernels lack")
     encoder = (
         None if "libx264" in av.codecs_available else "this PyAV has no libx264; install PyAV's own wheel"
     )
@@ -60,7 +63,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _trial(target: Target) -> str | None:
+def _trial(target: Target, backend: Literal["auto", "tensorrt"] = "auto") -> str | None:
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.ConvTranspose2d(16, 5, 2, 2)
@@ -68,9 +71,9 @@ def _trial(target: Target) -> str | None:
     frame = torch.randint(256, (64, 64, 3), dtype=torch.uint8)
     try:
         with warnings.catch_warnings(action="ignore"):
-            mask = compile(model, device=target.device, preprocess=Preprocess(mean=0.5, std=0.25)).segment(
-                frame
-            )
+            scaled, strict = Preprocess(mean=0.5, std=0.25), backend == "tensorrt"
+            fast = compile(model, device=target.device, backend=backend, preprocess=scaled, strict=strict)
+            mask = fast.segment(frame)
     except Exception as error:
         return f"a test model failed: {one_line(error)}"
     expected = model((frame.permute(2, 0, 1) / 255 - 0.5) / 0.25).argmax(0)

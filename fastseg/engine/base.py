@@ -33,12 +33,13 @@ class Engine:
         memories = []
         for task in plan.tasks:
             cells = self._buffers[task.cells] if task.cells else None
-            memories.append(
-                Memory(self._buffers, self._arena[task.scratch], self._overflow, cells, task.settled)
-            )
+            results = tuple(self._buffers[result] for result in task.results)
+            scratch = self._arena[task.scratch]
+            memories.append(Memory(self._buffers, scratch, self._overflow, cells, task.settled, results))
             with selfcheck.blaming(task, "be built"):
                 self.launches.append(task.backend.build(task.node, memories[-1]))
         selfcheck.check_new_kernels(plan, self.launches, memories)
+        selfcheck.check_tensorrt(plan, self.launches, memories, self._inputs.values())
         self.clear_flag()
 
     def run(self, x: Tensor, take: Callable[[Tensor], T], *more: Tensor) -> list[T] | None:

@@ -25,7 +25,7 @@ class CudaEngine(Engine):
         self._stream = torch.cuda.current_stream()
         self._graph: torch.cuda.CUDAGraph | None = None
         super().__init__(plan, checked)
-        if all(task.node.op.capturable for task in plan.tasks if isinstance(task.node.op, ops.Foreign)):
+        if all(task.node.op.capturable for task in plan.tasks if isinstance(task.node.op, ops.Region)):
             self._capture()
         self._stream.synchronize()
         self.clear_flag()
@@ -110,7 +110,9 @@ class CudaEngine(Engine):
                 self._stream.synchronize()
         overlapping = next((task for task in self.plan.tasks if task.backend.name == "hopper"), None)
         if overlapping is None or any(isinstance(task.backend, TorchBackend) for task in self.plan.tasks):
-            self._graph = capture(self._launch_all)
+            suspect = next((task for task in self.plan.tasks if task.backend.name == "tensorrt"), None)
+            with selfcheck.blaming(suspect, "run in a CUDA graph") if suspect else contextlib.nullcontext():
+                self._graph = capture(self._launch_all)
             return
         expected = [output.clone() for output in self._outputs]
         with selfcheck.blaming(overlapping, "run in a CUDA graph"):

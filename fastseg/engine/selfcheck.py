@@ -1,13 +1,13 @@
 """The first time that a kernel's configuration is used on a card, it must agree with the reference."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from fastseg import reference
-from fastseg.backends import Launch, Memory, TorchBackend
+from fastseg.backends import Declined, Launch, Memory, TensorRtBackend, TorchBackend
 from fastseg.errors import one_line
 from fastseg.ir import Node, ops
 from fastseg.plan import Plan, Task
@@ -30,9 +30,11 @@ def blaming(task: Task, action: str) -> Iterator[None]:
     """Running out of memory is no fault of a kernel's, and PyTorch has no backend after it."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError):
+    except (torch.OutOfMemoryError, MemoryError, Declined):
         raise
     except Exception as error:
+        if isinstance(task.backend, TensorRtBackend):
+            raise task.backend.declining(task.node, f"could not {action}: {one_line(error)}") from error
         if isinstance(task.backend, TorchBackend) or task.backend.target.card is None:
             raise
         raise KernelFailure(task, f"could not {action} on this card: {one_line(error)}") from error
@@ -54,6 +56,22 @@ def check_new_kernels(plan: Plan, launches: Sequence[Launch], memories: Sequence
             with contextlib.suppress(RuntimeError):
                 _check(task, launch, memory)
                 plan.target.trust.passed.add(key)
+
+
+def check_tensorrt(
+    plan: Plan, launches: Sequence[Launch], memories: Sequence[Memory], inputs: Iterable[Tensor]
+) -> None:
+    """Each region gets what the model makes of noise. Noise itself could be an index out of range."""
+    if not any(isinstance(task.backend, TensorRtBackend) for task in plan.tasks):
+        return
+    for place in inputs:
+        randomise(place)
+    for task, launch, memory in zip(plan.tasks, launches, memories, strict=True):
+        with blaming(task, "run"):
+            if isinstance(task.backend, TensorRtBackend):
+                task.backend.check(task.node, launch, memory)
+            else:
+                launch()
 
 
 def randomise(data: Tensor) -> None:

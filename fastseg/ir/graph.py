@@ -21,6 +21,7 @@ from fastseg.ir.ops import (
     Paste,
     Reshape,
     Resize,
+    Result,
 )
 from fastseg.ir.sizes import Binding, Pair, Shape
 
@@ -72,8 +73,8 @@ class Node:
 
     @property
     def has_launch(self) -> bool:
-        """Cells, pastes and concatenations are written by the launches that make their inputs."""
-        return bool(self.inputs) and not isinstance(self.op, Cells | Paste | Concat)
+        """Cells, pastes, concatenations and results are written by the launches that make their inputs."""
+        return bool(self.inputs) and not isinstance(self.op, Cells | Paste | Concat | Result)
 
     @property
     def unpooled(self) -> Shape:

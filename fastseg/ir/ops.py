@@ -318,8 +318,29 @@ class Foreign:
     whole_model: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Nodes that another library runs as one launch. Its value is the graph's first output."""
+
+    graph: "Graph"  # its input of each index is the node's
+    backend: str
+    causes: tuple[tuple[str, str], ...] = ()  # each layer that is here for a reason of its own, and that
+
+    @property
+    def capturable(self) -> bool:
+        calls = (node.op for node in self.graph.nodes if isinstance(node.op, Foreign))
+        return self.backend == "tensorrt" or all(call.capturable for call in calls)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A later output of the region that is its input, whose launch writes it."""
+
+    index: int
+
+
 Op: TypeAlias = (
     Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Reshape | Identity
-    | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign
+    | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign | Region | Result
     | AvgPool | Resample | Extend | Winners | Unpool | Concat | Channels | GroupNorm | AcrossChannels
 )  # fmt: skip

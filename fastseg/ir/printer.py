@@ -1,9 +1,12 @@
 """Nodes and graphs as text."""
 
 import operator
+from collections import Counter
 
 from fastseg.ir import ops
 from fastseg.ir.graph import Graph, Node, Step
+
+MOST_NAMED = 3  # of the kinds of op in a region
 
 
 def format_graph(graph: Graph) -> str:
@@ -65,7 +68,18 @@ def _op(op: ops.Op) -> str:
             )
         case ops.Foreign(calls):
             return ", ".join(str(call.function) for call in calls if call.function is not operator.getitem)
+        case ops.Region(graph):
+            return _region([node for node in graph.nodes if node.inputs])
     return type(op).__name__.lower()
+
+
+def _region(layers: list[Node]) -> str:
+    if len(layers) == 1:
+        return describe(layers[0])
+    kinds = Counter(_op(node.op) for node in layers if not isinstance(node.op, ops.Reshape | ops.Identity))
+    named = [kind for kind, _ in kinds.most_common(MOST_NAMED)] or ["copies"]
+    rest = f" and {len(kinds) - MOST_NAMED} more" if len(kinds) > MOST_NAMED else ""
+    return f"region of {len(layers)} layers: {', '.join(named)}{rest}"
 
 
 def _step(step: Step, node: Node) -> str:

@@ -32,7 +32,7 @@ def _conditions(node: Node) -> Iterator[tuple[bool, str]]:
     op, shape, inputs = node.op, node.unpooled, [x.shape for x in node.inputs]
     yield all(type(side) is int and side > 0 for side in shape), "sizes must be positive integers"
     arity = {ops.Input: 0, ops.Constant: 0, ops.Add: 2, ops.Mul: 2, ops.Unpool: 2}
-    arity |= dict.fromkeys([ops.Concat, ops.Foreign], len(inputs))
+    arity |= dict.fromkeys([ops.Concat, ops.Foreign, ops.Region], len(inputs))
     yield len(inputs) == arity.get(type(op), 1), "wrong number of inputs"
     yield _fits(op, inputs, shape), f"the shape does not follow from {', '.join(map(str, inputs))}"
     yield not node.epilogue or isinstance(op, ANCHORS), "this op takes no epilogue"
@@ -88,6 +88,10 @@ def _fits(op: ops.Op, inputs: list[Shape], shape: Shape) -> bool:
         case ops.Paste(origin, _, rows, columns), [x]:
             inside = all(0 <= o <= full - part for o, full, part in zip(origin, shape.hw, x.hw, strict=True))
             return inside and shape == x.at((len(rows), len(columns)))
+        case ops.Region(graph), _:
+            return [graph.inputs[i].shape for i in range(len(inputs))] == inputs and graph.outputs[
+                0
+            ].shape == shape
         case ops.Pyramid(graph), [x]:
             return (graph.input.shape, graph.outputs[0].shape) == (x, shape)
         case ops.Crop() | ops.MaxPool() | ops.AvgPool() | ops.Resample() | ops.Extend() | ops.Winners(), [x]:

@@ -32,6 +32,11 @@ def optimise(graph: Graph, weights: Weights | None = None) -> Graph:
     return graph
 
 
+def tidy(graph: Graph) -> Graph:
+    """In place of `optimise`, for a network that another library optimises."""
+    return graph.rewrite(fold.fold_sizes, fold.drop_identity, fuse.fuse_mask)
+
+
 def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights) -> Graph:
     """Runs for each plan on a GPU. A rewrite stands only if a kernel that gains by it takes the result."""
 

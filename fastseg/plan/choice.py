@@ -1,12 +1,21 @@
 """Which backend runs a node."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from fastseg.backends import Backend, CpuBackend, HopperBackend, NativeBackend, PyramidBackend, TorchBackend
-from fastseg.ir import Node, ops
+from fastseg.backends import (
+    Backend,
+    CpuBackend,
+    HopperBackend,
+    NativeBackend,
+    PyramidBackend,
+    TensorRtBackend,
+    TorchBackend,
+)
+from fastseg.ir import Node, describe, ops
 from fastseg.target import Target
 from fastseg.weights import Weights
 
@@ -16,9 +25,22 @@ class Choice(NamedTuple):
     fallback: str | None = None  # why it is PyTorch, or why it stands in for a kernel that failed
 
 
+@dataclass(frozen=True)
+class Policy:
+    """Where one model's nodes go."""
+
+    backend: str = "auto"
+    declined: dict[str, str] = field(default_factory=dict)  # why TensorRT failed on layers
+
+
 class Backends:
     def __init__(
-        self, target: Target, dtype: torch.dtype, weights: Weights, timed: Mapping[str, Sequence[int]]
+        self,
+        target: Target,
+        dtype: torch.dtype,
+        weights: Weights,
+        timed: Mapping[str, Sequence[int]],
+        policy: Policy,
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
         if target.card is None:
@@ -38,11 +60,34 @@ class Backends:
         chained = HopperBackend in kinds and (HopperBackend.name, ops.Conv) not in target.trust.failed
         self._own = [kind(target, dtype, weights, timed, chained) for kind in kinds]
         self._pytorch = TorchBackend(target, dtype, weights)
-        self._target = target
+        self._tensorrt = (
+            None
+            if target.tensorrt_problem
+            else TensorRtBackend(target, dtype, weights, declined=policy.declined)
+        )
+        self._target, self._policy = target, policy
         self.failures: dict[str, str] = {}  # the cause of each that a choice passed over, and the first layer
+
+    def place(self, node: Node) -> Choice:
+        """Before regions are formed: our own kernels, then TensorRT, then PyTorch."""
+        if isinstance(node.op, NativeBackend.handles) or getattr(node.op, "whole_model", False):
+            return self.choose(node)
+        choice = Choice(self._pytorch) if self._policy.backend == "tensorrt" else self.choose(node)
+        if choice.backend is not self._pytorch or self._tensorrt is None:
+            return choice
+        if refusal := self.tensorrt_refusal(node):
+            return Choice(self._pytorch, ", and ".join(filter(None, (choice.fallback, refusal))))
+        return Choice(self._tensorrt, choice.fallback)
+
+    def tensorrt_refusal(self, node: Node) -> str | None:
+        return self._tensorrt.refusal(node) if self._tensorrt else self._target.tensorrt_problem
 
     def choose(self, node: Node) -> Choice:
         """The first that has a kernel for the node, and has not failed on this card."""
+        if isinstance(node.op, ops.Region):
+            return Choice(
+                self._tensorrt if self._tensorrt and node.op.backend == "tensorrt" else self._pytorch
+            )
         if isinstance(node.op, ops.Foreign):
             return Choice(self._pytorch, node.op.reason)
         if isinstance(node.op, ops.Reshape):
@@ -55,4 +100,5 @@ class Backends:
                 failure = cause
                 self.failures.setdefault(cause, node.name)
         ours = isinstance(node.op, NativeBackend.handles)
-        return Choice(self._pytorch, failure or (None if ours else self._target.triton_problem) or refusal)
+        cause = failure or (None if ours else self._target.triton_problem) or refusal
+        return Choice(self._pytorch, cause or f"no kernel for {describe(node)}")

@@ -9,6 +9,7 @@ from fastseg.ir import Node, describe, ops
 from fastseg.plan.planner import Plan, Task
 
 FUSIONS = ("conv-ReLU-pool", "skip-add-upsample", "attention-multiply")
+LIBRARIES = {"torch": "PyTorch", "tensorrt": "TensorRT"}
 
 
 def fusions(node: Node) -> list[str]:
@@ -32,29 +33,37 @@ class Fallback(NamedTuple):
     cause: str
 
     def __str__(self) -> str:
-        return f"{'PyTorch' if self.backend == 'torch' else self.backend}: {self.layers}: {self.cause}"
+        return f"{LIBRARIES.get(self.backend, self.backend)}: {self.layers}: {self.cause}"
 
 
 def fallbacks(plan: Plan) -> list[Fallback]:
     """One for each cause."""
-    tasks: dict[str, list[Task]] = {}
+    layers: dict[str, list[tuple[str, str]]] = {}
     for task in plan.tasks:
-        if task.fallback:
-            tasks.setdefault(task.fallback, []).append(task)
+        for layer, cause in _causes(task):
+            layers.setdefault(cause, []).append((task.backend.name, layer))
     # A failed kernel may have cost a fusion, and so have left no task that it would have run.
     unfused = [
         Fallback("other kernels", layer, cause)
         for cause, layer in plan.failures.items()
-        if cause not in tasks
+        if cause not in layers
     ]
     return unfused + [
-        Fallback(first.backend.name, first.node.name + (f" and {len(rest)} more" if rest else ""), cause)
-        for cause, (first, *rest) in tasks.items()
+        Fallback(backend, layer + (f" and {len(rest)} more" if rest else ""), cause)
+        for cause, ((backend, layer), *rest) in layers.items()
     ]
+
+
+def _causes(task: Task) -> tuple[tuple[str, str], ...]:
+    if isinstance(task.node.op, ops.Region):
+        return task.node.op.causes
+    return ((task.node.name, task.fallback),) if task.fallback else ()
 
 
 def explain(plan: Plan) -> str:
     rows = [("#", "layer", "output", "backend", "work", "fusion")]
+    found = fallbacks(plan)
+    numbers = {fallback.cause: i for i, fallback in enumerate(found, 1)}
     for i, task in enumerate(plan.tasks, 1):
         node = task.node
         work = (
@@ -62,6 +71,7 @@ def explain(plan: Plan) -> str:
             + ", cell sums" * bool(task.cells)
             + ", inside a constant border" * (node not in plan.offsets and node not in plan.slices)
             + ", into a concatenation" * (node in plan.slices)
+            + "".join(f" [{number}]" for number in sorted({numbers[cause] for _, cause in _causes(task)}))
         )
         rows.append((str(i), node.name, str(node.shape), task.backend.name, work, ", ".join(fusions(node))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -75,6 +85,6 @@ def explain(plan: Plan) -> str:
             f"{len(plan.tasks)} launches on {plan.target} in {precision}",
             f"arena: {plan.arena_bytes / 2**20:.1f} MiB",
             "fusions: " + (", ".join(f"{counts[name]} {name}" for name in FUSIONS if counts[name]) or "none"),
-            *([f"fallback to {line}" for line in fallbacks(plan)] or ["fallbacks: none"]),
+            *([f"[{i}] fallback to {line}" for i, line in enumerate(found, 1)] or ["fallbacks: none"]),
         ]
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
@@ -10,8 +11,8 @@ from fastseg import passes
 from fastseg.backends import Backend
 from fastseg.errors import InputError
 from fastseg.ir import Graph, Node, Shape, ops
-from fastseg.plan import arena
-from fastseg.plan.choice import Backends
+from fastseg.plan import arena, regions
+from fastseg.plan.choice import Backends, Policy
 from fastseg.plan.slices import Slice, arrange
 from fastseg.target import Target
 from fastseg.weights import Weights
@@ -41,6 +42,7 @@ class Task:
     scratch: slice  # of the arena
     cells: Node | None  # a second value that the launch writes
     settled: bool  # whether what it convolves is complete before the launch ahead of it is
+    results: tuple[Node, ...]  # a region's outputs
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,18 @@ class Plan:
 
 
 def plan(
-    graph: Graph, target: Target, dtype: torch.dtype, weights: Weights, timed: Mapping[str, Sequence[int]]
+    graph: Graph,
+    target: Target,
+    dtype: torch.dtype,
+    weights: Weights,
+    timed: Mapping[str, Sequence[int]],
+    policy: Policy,
 ) -> Plan:
-    backends = Backends(target, dtype, weights, timed)
+    backends = Backends(target, dtype, weights, timed, policy)
     graph = _with_input_as(graph, dtype)
-    if target.card:
+    if target.card and policy.backend == "auto":
         graph = passes.specialise(graph, lambda node: backends.choose(node).backend.name, weights)
+    graph = regions.gather(graph, backends)
     graph, slices = arrange(graph, target, lambda node: backends.choose(node).backend.takes_slices(node))
     layouts = {node: _layout(node, target, dtype) for node in graph.nodes}
 
@@ -70,6 +78,11 @@ def plan(
     pastes = {node.inputs[0]: node for node in graph.nodes if isinstance(node.op, ops.Paste)}
     nodes = [node for node in graph.nodes if node.has_launch]
     written = {node: i for i, node in enumerate(nodes)}
+    results = {node: [node] for node in nodes if isinstance(node.op, ops.Region)}
+    later = [node for node in graph.nodes if isinstance(node.op, ops.Result)]
+    for node in sorted(later, key=lambda node: cast(ops.Result, node.op).index):
+        results[node.inputs[0]].append(node)
+        written[node] = written[node.inputs[0]]
     written |= {value: written[node] for node, value in (cells | pastes).items()}
     joined = [node for node in graph.nodes if isinstance(node.op, ops.Concat)]
     written |= {node: max(written[part] for part in node.inputs) for node in joined}
@@ -78,7 +91,9 @@ def plan(
 
     choices = [backends.choose(node) for node in nodes]
     scratch = [choice.backend.scratch_bytes(node) for node, choice in zip(nodes, choices, strict=True)]
-    values = [node for node in nodes if node not in pastes and node not in slices] + list(cells.values())
+    values = [node for node in nodes + later if node not in pastes and node not in slices] + list(
+        cells.values()
+    )
     homes = _homes(values, written, last_read)
     last_use = {home: last_read[value] for value, home in homes.items()}
     first_use = {home: written[home] for home in last_use}
@@ -93,7 +108,8 @@ def plan(
     tasks, complete = [], -1  # the last launch that has certainly ended when the next one starts
     for i, (node, choice, start) in enumerate(zip(nodes, choices, starts[len(blocks) :], strict=True)):
         settled = all(written.get(x, -1) <= complete for x in node.sources[: len(node.convolutions)])
-        tasks.append(Task(node, *choice, slice(start, start + scratch[i]), cells.get(node), settled))
+        place, outputs = slice(start, start + scratch[i]), tuple(results.get(node, ()))
+        tasks.append(Task(node, *choice, place, cells.get(node), settled, outputs))
         complete = complete if choice.backend.runs_ahead(node) else i - 1
     offsets = {value: places[home] for value, home in homes.items()}
     return Plan(graph, target, dtype, tuple(tasks), layouts, offsets, slices, size, backends.failures)

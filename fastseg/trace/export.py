@@ -16,7 +16,7 @@ from fastseg.errors import UnsupportedError, one_line
 from fastseg.ir import Binding, Formula, Graph, Node, Shape, Size, ops
 from fastseg.signature import ONE_IMAGE, Signature, Slot, TensorRequest
 from fastseg.trace.lower import Lowering
-from fastseg.trace.symbols import SizeError
+from fastseg.trace.symbols import NoPaddedWindows, SizeError
 from fastseg.trace.values import Deferred, Value
 from fastseg.trace.views import argmax
 
@@ -130,4 +130,5 @@ class _OnImages(nn.Module):
         self.call = signature.call
 
     def forward(self, images: tuple[Tensor, ...]) -> Any:
-        return self.call(self.model, images)
+        with NoPaddedWindows():
+            return self.call(self.model, images)

@@ -1,0 +1,62 @@
+"""Built engines on disk. Each file starts with the digest of the rest, so that damage shows."""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from fastseg import files
+from fastseg.backends.tensorrt import library
+from fastseg.backends.tensorrt.export import Part
+from fastseg.errors import OutputError
+from fastseg.ir import Graph
+from fastseg.ir.parts import tensors_in, with_tensors
+from fastseg.target import Card
+
+DIGEST_BYTES = 32
+log = logging.getLogger("fastseg")
+
+
+def path_of(part: Part, card: Card | None) -> Path:
+    """Found without an export, which takes seconds."""
+    setting = (card, library.version(), torch.__version__, part.dtype, part.inputs, part.outputs)
+    digest = hashlib.sha256(repr(setting).encode())
+    for piece in _pieces(part.graph):
+        digest.update(piece)
+    return files.cache_folder() / "tensorrt" / f"{digest.hexdigest()}.engine"
+
+
+def load(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    engine = content[DIGEST_BYTES:]
+    return engine if hashlib.sha256(engine).digest() == content[:DIGEST_BYTES] else None
+
+
+def save(path: Path, engine: bytes) -> None:
+    try:
+        files.make_folder_for(path)
+        files.write(path, hashlib.sha256(engine).digest() + engine)
+    except OutputError as error:
+        log.warning("A TensorRT engine cannot be kept: %s", error)
+
+
+def forget(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _pieces(graph: Graph) -> Iterator[bytes]:
+    number = {node: i for i, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        work = (node.op, *((step.op, step.view) for step in node.epilogue))
+        outline = with_tensors(work, lambda x: x.to("meta"))
+        yield repr((outline, node.pool, node.shape, [number[x] for x in node.sources])).encode()
+        for x in tensors_in(work):
+            yield x.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    yield repr([number[output] for output in graph.outputs]).encode()
