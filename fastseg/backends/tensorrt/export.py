@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastseg import reference
 from fastseg.ir import Graph, Node, ops
@@ -65,7 +66,15 @@ class _Module(nn.Module):
         self.run = functools.partial(_run, part, halves)
 
     def forward(self, *buffers: Tensor) -> tuple[Tensor, ...]:
-        return self.run(buffers)
+        with _PublicConvolution():
+            return self.run(buffers)
+
+
+class _PublicConvolution(TorchFunctionMode):
+    """The exporter does not know the form that the reference calls."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return torch.convolution(*args[:9]) if func is torch._convolution else func(*args, **kwargs or {})
 
 
 def _run(part: Part, halves: Mapping[Node, Node], buffers: Sequence[Tensor]) -> tuple[Tensor, ...]:
