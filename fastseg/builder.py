@@ -21,7 +21,7 @@ class Builder:
             raise UnsupportedError(f"backend='tensorrt' cannot run on {options.target}: {problem}")
         self._network = network
         self._policy = Policy(options.backend)
-        self._framing = Framing(network.probe, preprocess, network.opening.size)
+        self._framing = Framing(network.probe, preprocess, network.opening)
         self._options = options
         self._reported: set[str] = set()
 
@@ -37,6 +37,9 @@ class Builder:
     def explain(self, request: TensorRequest | FrameRequest) -> str:
         planned = self._plan(request)
         return f"fallback to {planned}" if isinstance(planned, Fallback) else explain(planned.plan)
+
+    def resizes(self, request: FrameRequest) -> bool:
+        return self._framing.resizes(request)
 
     def _report(self, found: list[Fallback]) -> None:
         new = [fallback for fallback in found if fallback.cause not in self._reported]

@@ -116,5 +116,7 @@ class Context:
 
     def array(self, port):
         dtype = np.dtype({"tensor(float)": "f4", "tensor(float16)": "f2"}[port.type])
-        memory = (ctypes.c_char * (math.prod(port.shape) * dtype.itemsize)).from_address(self.addresses[port.name])
+        memory = (ctypes.c_char * (math.prod(port.shape) * dtype.itemsize)).from_address(
+            self.addresses[port.name]
+        )
         return np.frombuffer(memory, dtype).reshape(port.shape)

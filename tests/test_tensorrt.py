@@ -270,7 +270,11 @@ def test_the_tensorrt_backend_names_what_is_missing(trt, monkeypatch):
         fastseg.compile(tiny_fcn(), backend="tensorrt")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     with pytest.raises(UnsupportedError, match="tensorrt is not installed"):
-        compiled(tiny_fcn(), backend="tensorrt", target=replace(CARD, tensorrt_problem=fastseg.target._tensorrt_problem()))
+        compiled(
+            tiny_fcn(),
+            backend="tensorrt",
+            target=replace(CARD, tensorrt_problem=fastseg.target._tensorrt_problem()),
+        )
     monkeypatch.setitem(sys.modules, "tensorrt", SimpleNamespace(__version__="8.6.1"))
     with pytest.raises(library.Failure, match=r"8\.6\.1 is not supported"):
         library._library.__wrapped__()
