@@ -244,20 +244,21 @@ def _normalise(frame: Tensor, op: ops.Normalise) -> Tensor:
 
 def _foreign(op: ops.Foreign, inputs: list[Tensor]) -> Tensor:
     results: list[Any] = []
-
-    def filled(value: Any) -> Any:
-        match value:
-            case ops.Argument(index, shape):
-                return inputs[index].reshape(shape)
-            case ops.Earlier(index):
-                return results[index]
-        return [filled(item) for item in value] if isinstance(value, tuple) else value
-
     for call in op.calls:
-        args = filled(call.args)
+        args = _filled(call.args, inputs, results)
         if hasattr(call.function, "_schema") and call.function._schema.is_mutable:
             args[0] = args[0].clone()
         elif call.function in _READ_MEMORY:
             args[0] = args[0].contiguous()
-        results.append(call.function(*args, **{name: filled(value) for name, value in call.kwargs}))
+        results.append(call.function(*args, **{name: _filled(x, inputs, results) for name, x in call.kwargs}))
     return results[-1]
+
+
+def _filled(value: Any, inputs: list[Tensor], results: list[Any]) -> Any:
+    """No closure, which would refer to itself and keep the tensors until a collection."""
+    match value:
+        case ops.Argument(index, shape):
+            return inputs[index].reshape(shape)
+        case ops.Earlier(index):
+            return results[index]
+    return [_filled(item, inputs, results) for item in value] if isinstance(value, tuple) else value

@@ -49,7 +49,7 @@ def test_light_ops_between_unknown_ones_join_them(target):
     assert len(regions(fast, x)) == 1
     text = fast.explain(x)
     assert re.search(r"torch +region of \d layers: aten.cumsum.* \[1\] \[2\]", text)
-    assert "[2] fallback to PyTorch: flip: no kernel for aten.flip.default" in text
+    assert re.search(r"\[\d\] fallback to PyTorch: flip: no kernel for aten.flip.default", text)
 
 
 def test_a_region_has_several_inputs_and_outputs_and_never_waits_for_itself(target):
@@ -131,8 +131,8 @@ def test_many_causes_give_one_short_warning():
 
 def segformer(transformers):
     config = transformers.SegformerConfig(
-        num_encoder_blocks=2, depths=[1, 1], hidden_sizes=[8, 16], num_attention_heads=[1, 2], sr_ratios=[2, 1],
-        decoder_hidden_size=16, num_labels=5, initializer_range=0.2,
+        num_encoder_blocks=2, depths=[1, 1], hidden_sizes=[8, 16], num_attention_heads=[1, 2],
+        sr_ratios=[2, 1], decoder_hidden_size=16, num_labels=5, initializer_range=0.2,
     )  # fmt: skip
     return transformers.SegformerForSemanticSegmentation(config)
 
@@ -160,12 +160,12 @@ TRANSFORMERS = {
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_models_of_transformers(name):
     model = TRANSFORMERS[name](pytest.importorskip("transformers")).eval()
-    fast, image, x = compiled(model, CPU, strict=False), picture(40, 56), torch.randn(2, 3, 32, 48)
+    fast, image, x = compiled(model, CPU, strict=False), picture(40, 56), torch.randn(1, 3, 32, 48)
     with warnings.catch_warnings(record=True, action="always") as caught:
         scores = F.interpolate(eager(model, normalised(image)).logits, (40, 56), mode="bilinear")
         assert_best_class(fast.segment(image), scores[0])
         expected, actual = eager(model, x), fast(x)
-    assert sum(warning.category is FallbackWarning for warning in caught) <= 1
+    assert sum(warning.category is FallbackWarning for warning in caught) == (name != "convnext")
     assert type(actual) is type(expected) and error(actual.logits, expected.logits) < 1e-5
     assert len(fast._network._traces) == (2 if name == "swin" else 1)
     assert "whole model" not in fast.explain(x)

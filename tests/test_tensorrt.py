@@ -1,13 +1,16 @@
 """Regions on TensorRT's real parser and builder, and on a stand-in for its runtime."""
 
+import contextlib
 import re
 import sys
 from dataclasses import replace
+from functools import partialmethod
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from miniatures import MiniPAN
 from support import H100, Net, assert_best_class, eager, error, expected_scores, picture, tiny_fcn
 from test_cuda_engine import cuda  # noqa: F401
 from torch import nn
@@ -15,6 +18,7 @@ from torch import nn
 import fastseg
 from fastseg import CompiledModel, FallbackWarning, Preprocess, UnsupportedError
 from fastseg.backends.tensorrt import library, store
+from fastseg.backends.tensorrt.export import Part
 from fastseg.bench import peers, pictures, untrained
 from fastseg.bench.work import Work
 from fastseg.cli import doctor
@@ -35,6 +39,19 @@ pytestmark = [
 CARD = replace(H100, tensorrt_problem=None)
 
 
+EXPORTED = {}
+
+
+def exported_once(part, path, export=Part.onnx):
+    """An export takes half a second, and many tests have the same region."""
+    key = store.path_of(part, None).name
+    if key not in EXPORTED:
+        with export(part) as made:
+            EXPORTED[key] = onnx.load(made)
+    onnx.save(EXPORTED[key], path)
+    return contextlib.nullcontext(str(path))
+
+
 @pytest.fixture
 def trt(cuda, gpu, monkeypatch, tmp_path):  # noqa: F811
     module = stand_in.StandIn()
@@ -42,6 +59,7 @@ def trt(cuda, gpu, monkeypatch, tmp_path):  # noqa: F811
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     # TensorRT keeps its first logger, so that one must outlive every test.
     monkeypatch.setattr(library._library(), "trt", module)
+    monkeypatch.setattr(Part, "onnx", partialmethod(exported_once, tmp_path / "model.onnx"))
     module.cuda, module.files = cuda, lambda: sorted(tmp_path.rglob("*.engine"))
     return module
 
@@ -54,16 +72,12 @@ def backends(fast, x):
     return [task.backend.name for task in fast.engine(x).plan.tasks]
 
 
-def summing():
-    return Net(lambda net, x: (x * net.gain).cumsum(3).cumsum(2), gain=nn.Parameter(torch.randn(3, 1, 1)))
-
-
 def two_regions():
     """The first has two outputs, and one of those is read by the second."""
 
     def forward(net, x):
         a = x.cumsum(3)
-        return net.convs(a).cumsum(2) + x.flip(2), a
+        return net.convs(a).atan2(x.flip(2)), a
 
     return Net(forward, convs=nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.Conv2d(3, 3, 1)))
 
@@ -79,10 +93,12 @@ PRECISIONS = [("auto", "FLOAT16", 1e-2), ("fp32", "FLOAT", 1e-4)]
 
 
 @pytest.mark.parametrize(("precision", "kind", "tolerance"), PRECISIONS)
-def test_a_whole_pan_is_built_and_right(precision, kind, tolerance, trt, street):
-    trt.really_builds, image = True, picture(64, 64)
-    fast = compiled(street, precision, "tensorrt", strict=True)
-    assert_best_class(fast.segment(image), expected_scores(street, image), tolerance)
+@pytest.mark.parametrize("trained", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_whole_pan_is_built_and_right(trained, precision, kind, tolerance, trt, request):
+    pan = request.getfixturevalue("street") if trained else MiniPAN()
+    trt.really_builds, image = True, picture(128, 128)
+    fast = compiled(pan, precision, "tensorrt", strict=True)
+    assert_best_class(fast.segment(image), expected_scores(pan, image), tolerance)
     assert backends(fast, image) == ["cuda", "tensorrt", "cuda"]
     assert "fallbacks: none" in fast.explain(image)
     (model,) = trt.built

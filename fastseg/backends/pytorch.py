@@ -59,6 +59,8 @@ class TorchBackend(Backend):
                     weight=self.weights.get(weight, ("torch", self.dtype), pack),
                     bias=self._moved(bias),
                 )
+            case ops.Constant(constant):  # it may belong to one input size, and must not outlive that
+                return ops.Constant(constant.to(device))
             case Graph():
                 return value.map(self.moved)
             case Tensor():

@@ -102,6 +102,8 @@ def lower(call: Call, source: Deferred) -> Value:
         name, arguments = f"{_key(whole)}[{index}]", whole.arguments
         if whole.is_call_of("split", "split_with_sizes", "chunk"):
             lowered = views.split_part(call, whole, index)
+    if name == "mul.Tensor" and isinstance(arguments[0], Tensor):
+        arguments.reverse()
     if name in ON_CHANNELS_LAST and call.rank == 4 and (image := views.channels_first(arguments[0])):
         upright = Call(call.name, tuple(call.sides[axis] for axis in views.CHANNELS_FIRST))
         if found := _node(ON_CHANNELS_LAST[name](upright, image, *arguments[1:])):
