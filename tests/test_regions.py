@@ -158,7 +158,8 @@ TRANSFORMERS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
-def test_models_of_transformers(name):
+@pytest.mark.parametrize("by_name", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_models_of_transformers(name, by_name):
     model = TRANSFORMERS[name](pytest.importorskip("transformers")).eval()
     fast, image, x = compiled(model, CPU, strict=False), picture(40, 56), torch.randn(1, 3, 32, 48)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -169,5 +170,6 @@ def test_models_of_transformers(name):
     assert type(actual) is type(expected) and error(actual.logits, expected.logits) < 1e-5
     assert len(fast._network._traces) == (2 if name == "swin" else 1)
     assert "whole model" not in fast.explain(x)
-    named = fast(pixel_values=x)
-    assert type(named) is type(expected) and torch.equal(named.logits, actual.logits)
+    if by_name or name == "segformer":
+        named = fast(pixel_values=x)
+        assert type(named) is type(expected) and torch.equal(named.logits, actual.logits)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from miniatures import MiniPAN
 from support import H100, Net, assert_best_class, eager, error, expected_scores, picture, tiny_fcn
 from test_cuda_engine import cuda  # noqa: F401
+from test_regions import TRANSFORMERS
 from torch import nn
 
 import fastseg
@@ -306,3 +307,34 @@ def test_the_peer_and_doctor_run_the_tensorrt_backend(trt, monkeypatch):
     monkeypatch.setattr(trt, "Builder", no_cuda)
     monkeypatch.setattr(trt, "__version__", "11.1.0")
     assert "could not start CUDA" in doctor._trial(CARD, "tensorrt")
+
+
+def every_op(net, x):
+    y = F.max_pool2d(F.hardswish(net.conv(F.pad(x, (1, 2, 2, 1), "reflect"))), 3, 2, 1, ceil_mode=True)
+    y = F.silu(net.norm(F.avg_pool2d(y, 2, 1, 1, count_include_pad=False)))
+    y = net.up(y * y.mean((2, 3), keepdim=True).sigmoid())[:, 1:, 1:-1, 2:]
+    parts = [
+        F.interpolate(y, (9, 7), mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
+    ]
+    parts.append(F.interpolate(F.adaptive_avg_pool2d(y, 2), (9, 7), mode="bilinear", align_corners=True))
+    return torch.cat([F.mish(F.elu(F.gelu(part))) for part in parts], 1).softmax(1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("precision", "kind", "tolerance"), PRECISIONS)
+def test_our_own_ops_are_built_and_right(precision, kind, tolerance, trt):
+    layers = {
+        "conv": nn.Conv2d(3, 6, 3, groups=3),
+        "norm": nn.GroupNorm(2, 6),
+        "up": nn.ConvTranspose2d(6, 4, 4, 2),
+    }
+    model, x = Net(every_op, **layers), torch.randn(2, 3, 10, 12)
+    trt.really_builds = True
+    assert error(compiled(model, precision, "tensorrt", strict=True)(x), eager(model, x)) < tolerance
+
+
+@pytest.mark.exhaustive
+def test_a_swin_backbone_is_built_and_right(trt):
+    model, x = TRANSFORMERS["swin"](pytest.importorskip("transformers")).eval(), torch.randn(1, 3, 40, 56)
+    trt.really_builds, fast = True, compiled(model, "auto", "tensorrt", strict=True)
+    assert error(fast(x).logits, eager(model, x).logits) < 1e-2

@@ -108,6 +108,8 @@ def _min_max(*args: Any, real_callable: Any, **kwargs: Any) -> Any:
 def _trace(model: nn.Module, example: TensorRequest, sizes: str) -> Trace:
     try:
         program = _export(model, example, sizes)
+    except UnsupportedError:
+        raise
     except Exception as error:  # perhaps only for this size, or for sizes that vary
         raise SizeError(f"torch.export cannot trace it ({one_line(error)})") from error
     lowering = Lowering(program)

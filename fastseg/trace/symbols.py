@@ -55,7 +55,7 @@ class NoPaddedWindows(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and result.ndim > 5:
             sides: list[Any] = [side for side in result.shape if isinstance(side, torch.SymInt)]
             if any(side.node.expr.has(Mod, PythonMod) for side in sides):
-                raise SizeError("its windows depend on a remainder of the input's size")
+                raise UnsupportedError("its windows depend on a remainder of the input's size")
         return result
 
 
