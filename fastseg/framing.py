@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fastseg.errors import InputError
-from fastseg.ir import Graph, Node, Shape, Yuv, ops
+from fastseg.ir import Graph, Node, Pair, Shape, Yuv, ops
 from fastseg.network import Static
 from fastseg.passes.fuse import logit
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Opening, Probe
-from fastseg.trace import Output
+from fastseg.signature import Output
 
 MAX_UNTILED_PIXELS = 178_956_970  # past which Pillow opens no file, by default
 USE_TILES = "segment it in tiles, with tile= or --tile"
@@ -49,11 +49,11 @@ class Framing:
     def __init__(self, probe: Probe, preprocess: Preprocess, opening: Opening) -> None:
         self._probe = probe
         self._preprocess = preprocess
-        self._first_size, self._channels = opening.size, opening.channels
+        self._declared_size, self._channels = opening.size, opening.channels
 
-    def note_accepted(self, shape: Shape) -> None:
-        """A dense layer fixes only the product of the sides, so a fixed-size model keeps its first size."""
-        self._first_size = self._first_size or shape.hw
+    @property
+    def _first_size(self) -> Pair | None:
+        return self._declared_size or self._probe.first_size
 
     def fit(self, request: FrameRequest) -> tuple[ops.Normalise, Shape]:
         """How the frame becomes the network's input, and the shape of that."""

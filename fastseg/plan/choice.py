@@ -9,7 +9,9 @@ import torch
 from fastseg.backends import (
     Backend,
     CpuBackend,
+    CpuLayerBackend,
     HopperBackend,
+    LayerBackend,
     NativeBackend,
     PyramidBackend,
     TensorRtBackend,
@@ -43,6 +45,8 @@ class Backends:
         policy: Policy,
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
+        if target.card or dtype == torch.float32:
+            kinds.append(LayerBackend if target.card else CpuLayerBackend)
         if target.card is None:
             kinds.append(CpuBackend)
         else:
