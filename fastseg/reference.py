@@ -2,18 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastseg import foreign
 from fastseg.ir import Graph, Node, Pair, Shape, Step, Yuv, ops
-
-_aten = torch.ops.aten
-# A value may have any strides here, and these ops mind.
-_READ_MEMORY = {_aten.view.default, _aten.view.dtype, _aten.view_as.default, _aten.view_as_complex.default,
-                _aten.as_strided.default}  # fmt: skip
 
 
 def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
@@ -137,7 +132,7 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             scores = mask_scores(op, x, shape)
             return (scores.argmax(1, keepdim=True) if threshold is None else scores > threshold).to(op.dtype)
         case ops.Foreign(), _:
-            return _foreign(op, inputs).reshape(shape)
+            return foreign.run(op, inputs).reshape(shape)
     raise AssertionError(f"{type(op).__name__} on {len(inputs)} inputs has no meaning")
 
 
@@ -240,25 +235,3 @@ def _normalise(frame: Tensor, op: ops.Normalise) -> Tensor:
     return torch.cat(
         [c * gain + offset for c, gain, offset in zip(channels, op.gain, op.offset, strict=True)], 1
     )
-
-
-def _foreign(op: ops.Foreign, inputs: list[Tensor]) -> Tensor:
-    results: list[Any] = []
-    for call in op.calls:
-        args = _filled(call.args, inputs, results)
-        if hasattr(call.function, "_schema") and call.function._schema.is_mutable:
-            args[0] = args[0].clone()
-        elif call.function in _READ_MEMORY:
-            args[0] = args[0].contiguous()
-        results.append(call.function(*args, **{name: _filled(x, inputs, results) for name, x in call.kwargs}))
-    return results[-1]
-
-
-def _filled(value: Any, inputs: list[Tensor], results: list[Any]) -> Any:
-    """No closure, which would refer to itself and keep the tensors until a collection."""
-    match value:
-        case ops.Argument(index, shape):
-            return inputs[index].reshape(shape)
-        case ops.Earlier(index):
-            return results[index]
-    return [_filled(item, inputs, results) for item in value] if isinstance(value, tuple) else value

@@ -26,7 +26,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::fastseg.FallbackWarning")
 VERSION_1 = ROOT / "tests" / "data" / "version-1.fastseg"
 KNOWN = {name: torch.from_numpy(x) for name, x in np.load(VERSION_1.with_suffix(".npz")).items()}
 # What only passes make, after the graph that is saved.
-NEVER_TRACED = {ops.Gate, ops.Identity, ops.Normalise, ops.Cells, ops.Paste, ops.Pyramid}
+NEVER_TRACED = {
+    ops.Gate,
+    ops.Identity,
+    ops.Normalise,
+    ops.Cells,
+    ops.Paste,
+    ops.Pyramid,
+    ops.Region,
+    ops.Result,
+}
 NEVER_SET = {Node: {"epilogue", "pool"}, ops.Mask: {"threshold", "upsample"}, ops.Foreign: {"whole_model"}}
 
 

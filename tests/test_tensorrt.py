@@ -143,6 +143,13 @@ def test_regions_share_a_workspace_and_keep_off_the_default_stream(trt):
     assert (waited_for, back, first.streams[-1]) == (default, ("wait", default, side), side.cuda_stream)
 
 
+def test_slices_of_a_concatenation_go_through_buffers_of_their_own(trt):
+    model = Net(lambda net, x: torch.cat([y := net.conv(x), y.cumsum(3)], 1), conv=nn.Conv2d(3, 8, 1))
+    fast, x = compiled(model), torch.randn(2, 3, 4, 5)
+    assert error(fast(x), eager(model, x)) < 1e-5
+    assert backends(fast, x) == ["triton", "tensorrt"]
+
+
 def test_what_does_not_fit_fp16_stays_wide_or_runs_again(trt):
     def forward(net, x):
         return ((x.transpose(2, 3) + net.far).softmax(3) + x.mT.pow(2).mean(3, True).rsqrt()).exp().mT * x
