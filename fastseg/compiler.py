@@ -37,7 +37,7 @@ from fastseg.video.stream import Stream
 from fastseg.video.tiled import TiledSegmenter
 
 PRECISIONS = ("auto", "fp32", "fp16")
-BACKENDS = ("auto", "torch")
+BACKENDS = ("auto", "tensorrt", "torch")
 OUTPUTS = ("mask", "scores")
 MAX_ENGINES = 8
 MAX_TILERS = 4
@@ -49,7 +49,7 @@ def compile(
     *,
     device: str | int | torch.device | None = None,
     precision: Literal["auto", "fp32", "fp16"] = "auto",
-    backend: Literal["auto", "torch"] = "auto",
+    backend: Literal["auto", "tensorrt", "torch"] = "auto",
     preprocess: Preprocess | None = None,
     classes: Sequence[str] | None = None,
     strict: bool = False,
@@ -62,7 +62,7 @@ def compile(
             is built when it first arrives.
         device: By default the model's GPU, else the current GPU, else the CPU.
         precision: "auto" is FP32 on a CPU. On a GPU it is FP16, with a rerun in FP32 after an overflow.
-        backend: "torch" runs the whole model in PyTorch.
+        backend: "auto" tries our kernels, then TensorRT, then PyTorch. The others run the whole model there.
         preprocess: What the model was trained on, for `segment` and `stream`. By default its own, if it
             has a `preprocess` attribute.
         classes: The class names.
@@ -95,7 +95,7 @@ def load(
     *,
     device: str | int | torch.device | None = None,
     precision: Literal["auto", "fp32", "fp16"] = "auto",
-    backend: Literal["auto", "torch"] = "auto",
+    backend: Literal["auto", "tensorrt", "torch"] = "auto",
     preprocess: Preprocess | None = None,
     classes: Sequence[str] | None = None,
     strict: bool = False,

@@ -1,22 +1,14 @@
 """What each op means, in plain FP32 torch on N x C x H x W tensors: the oracle for passes and kernels."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastseg import foreign
 from fastseg.ir import Graph, Node, Pair, Shape, Step, Yuv, ops
-
-
-def run(graph: Graph, *inputs: Tensor) -> list[Tensor]:
-    values = {node: inputs[index] for index, node in graph.inputs.items()}
-    for node in graph.nodes:
-        if node not in values:
-            values[node] = evaluate(node, values)
-    return [values[output] for output in graph.outputs]
 
 
 def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
@@ -24,6 +16,29 @@ def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
     for step in node.epilogue:
         y = apply(step.op, [y, operand(step, values, node.unpooled)] if step.operand else [y], node.unpooled)
     return pool(node, y)
+
+
+def run(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = evaluate) -> list[Tensor]:
+    """Each value is freed after its last use."""
+    values: dict[Node, Tensor] = {}
+    results: dict[Node, list[Tensor]] = {}
+    unread = graph.readers
+    for node in graph.nodes:
+        match node.op:
+            case ops.Input(index=index):
+                values[node] = inputs[index]
+            case ops.Region(inner):
+                results[node] = run(inner, *(values[x] for x in node.inputs))
+                values[node] = results[node][0]
+            case ops.Result(index):
+                values[node] = results[node.inputs[0]][index]
+            case _:
+                values[node] = compute(node, values)
+        for source in node.sources:
+            unread[source] -= 1
+            if not unread[source]:
+                del values[source]
+    return [values[output] for output in graph.outputs]
 
 
 def operand(step: Step, values: Mapping[Node, Tensor], shape: Shape) -> Tensor:
@@ -120,7 +135,7 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             scores = mask_scores(op, x, shape)
             return (scores.argmax(1, keepdim=True) if threshold is None else scores > threshold).to(op.dtype)
         case ops.Foreign(), _:
-            return _foreign(op, inputs).reshape(shape)
+            return foreign.run(op, inputs).reshape(shape)
     raise AssertionError(f"{type(op).__name__} on {len(inputs)} inputs has no meaning")
 
 
@@ -223,22 +238,3 @@ def _normalise(frame: Tensor, op: ops.Normalise) -> Tensor:
     return torch.cat(
         [c * gain + offset for c, gain, offset in zip(channels, op.gain, op.offset, strict=True)], 1
     )
-
-
-def _foreign(op: ops.Foreign, inputs: list[Tensor]) -> Tensor:
-    results: list[Any] = []
-
-    def filled(value: Any) -> Any:
-        match value:
-            case ops.Argument(index, shape):
-                return inputs[index].contiguous().view(shape)
-            case ops.Earlier(index):
-                return results[index]
-        return [filled(item) for item in value] if isinstance(value, tuple) else value
-
-    for call in op.calls:
-        args = filled(call.args)
-        if hasattr(call.function, "_schema") and call.function._schema.is_mutable:
-            args[0] = args[0].clone()
-        results.append(call.function(*args, **{name: filled(value) for name, value in call.kwargs}))
-    return results[-1]

@@ -17,7 +17,7 @@ from fastseg.errors import UnsupportedError, one_line
 from fastseg.ir import Binding, Formula, Graph, Node, Shape, Size, ops
 from fastseg.signature import ONE_IMAGE, Output, Signature, Slot, TensorRequest
 from fastseg.trace.lower import Lowering
-from fastseg.trace.symbols import SizeError
+from fastseg.trace.symbols import NoPaddedWindows, SizeError
 from fastseg.trace.values import Deferred, Value
 from fastseg.trace.views import argmax
 
@@ -100,6 +100,8 @@ def _min_max(*args: Any, real_callable: Any, **kwargs: Any) -> Any:
 def _trace(model: nn.Module, example: TensorRequest, sizes: str) -> Trace:
     try:
         program = _export(model, example, sizes)
+    except UnsupportedError:
+        raise
     except Exception as error:  # perhaps only for this size, or for sizes that vary
         raise SizeError(f"torch.export cannot trace it ({one_line(error)})") from error
     lowering = Lowering(program)
@@ -134,4 +136,5 @@ class _OnImages(nn.Module):
         self.call = signature.call
 
     def forward(self, images: tuple[Tensor, ...]) -> Any:
-        return self.call(self.model, images)
+        with NoPaddedWindows():
+            return self.call(self.model, images)
