@@ -15,7 +15,13 @@ def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
     y = apply(node.op, [values[x] for x in node.inputs], node.unpooled)
     for step in node.epilogue:
         y = apply(step.op, [y, operand(step, values, node.unpooled)] if step.operand else [y], node.unpooled)
-    return pool(node, y)
+    y = pool(node, y)
+    return y if node.scale is None else levels(y, node.scale) * node.scale
+
+
+def levels(y: Tensor, scale: float) -> Tensor:
+    """What INT8 holds of a value, still as floats. Ties go to the even level."""
+    return (y * (1 / scale)).round_().clamp_(-127, 127)
 
 
 def run(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = evaluate) -> list[Tensor]:

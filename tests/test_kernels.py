@@ -7,6 +7,7 @@ from support import CPU, Net, compiled, eager, error
 from torch import nn
 
 from fastseg.ir import Shape
+from fastseg.signature import TensorRequest
 
 TOLERANCE = {"fp32": 1e-5, "auto": 3e-3}
 
@@ -106,7 +107,7 @@ CASES = {
 def check(model, shape, target, precision):
     x = torch.randn(shape)
     fast = compiled(model, target, precision)
-    runner = fast._runners.get(Shape(*shape), fast._builder.runner)
+    runner = fast._runners.get(TensorRequest((Shape(*shape),)), fast._builder.runner)
     runner.build()._arena.fill_(255)  # NaN in both precisions
     first = fast(x)
     assert error(first, eager(model, x)) < TOLERANCE[precision]
@@ -143,7 +144,7 @@ def test_large_tiles(tile, pool, gpu, monkeypatch):
 def test_split_sums_are_split_and_repeat_exactly(case, gpu):
     make, shape = CASES[case]
     fast, x, first = check(make(), shape, gpu, "auto")
-    plan = fast._runners.get(Shape(*shape), None).plan
+    plan = fast._runners.get(TensorRequest((Shape(*shape),)), None).plan
     assert any(task.scratch.stop > task.scratch.start for task in plan.tasks)
     assert torch.equal(fast(x), first)
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
+from fastseg import reference
 from fastseg.ir import Node, describe
 from fastseg.target import Target
 from fastseg.weights import Weights
@@ -25,6 +26,7 @@ class Buffer:
 
     data: Tensor
     channels: int
+    scale: float | None = None  # of INT8 data
 
     @property
     def nhwc(self) -> Tensor:
@@ -33,6 +35,13 @@ class Buffer:
     @property
     def nchw(self) -> Tensor:
         return self.nhwc.permute(0, 3, 1, 2)
+
+    def read(self) -> Tensor:
+        """In FP32, which may be the buffer's own memory."""
+        return self.nchw.float() if self.scale is None else self.nchw * self.scale
+
+    def write(self, values: Tensor) -> None:
+        self.nchw.copy_(values if self.scale is None else reference.levels(values, self.scale))
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,10 @@ class Backend:
         """Whether the node's result and its sources may lie inside wider buffers, among other values."""
         return False
 
+    def takes_int8(self, node: Node) -> bool:
+        """Whether the kernel can run a node that has a `scale`, or a source with one."""
+        return False
+
     def scratch_bytes(self, node: Node) -> int:
         return 0
 
@@ -97,5 +110,5 @@ class Backend:
 
     def layer(self, node: Node) -> str:
         """Equal for nodes that take the same time."""
-        shapes = " ".join(str(value.shape) for value in (*node.sources, node))
+        shapes = " ".join(f"{value.shape}{'i' * bool(value.scale)}" for value in (*node.sources, node))
         return f"{self.name} {self.dtype} {describe(node)} {shapes}"

@@ -125,7 +125,7 @@ class HopperBackend(Backend):
             ),
             native.Shared(*cut.shared),
             _finish(node, memory, bias, cut.part, in_registers, by_tma),
-            memory.settled and not doubled,  # which speaks only of convolutions
+            memory.settled,
             inputs,
             _boxes(weight, 1, tile.channels),
             _boxes(out, rows, 8) if by_tma else native.Boxes(),

@@ -91,6 +91,8 @@ class CpuLayerBackend(LayerBackend):
     handles = (*LayerBackend.handles, ops.Identity, ops.Resize, ops.Crop, ops.Mean, ops.Gate)
 
     def refusal(self, node: Node) -> str | None:
+        if isinstance(node.op, ops.Gate) and node.op.excite:
+            return "a launch costs too little for a second dense layer to share one"
         if isinstance(node.op, ops.AcrossChannels) and node.shape.c > native.AcrossJob.most_channels_on_cpu:
             return f"the kernel takes at most {native.AcrossJob.most_channels_on_cpu:,} channels"
         return super().refusal(node)

@@ -22,18 +22,18 @@ class TorchBackend(Backend):
 
     def build(self, node: Node, memory: Memory) -> Launch:
         moved = self.moved(node)
-        sources = {source: memory.buffers[source].nchw for source in node.sources}
+        sources = {source: memory.buffers[source] for source in node.sources}
         outputs = memory.results or (memory.buffers[node],)
-        places = [(out.nchw, out.data[..., out.channels :]) for out in outputs]
+        places = [(out, out.data[..., out.channels :]) for out in outputs]
 
         def launch() -> None:
-            values = {source: x.float() for source, x in sources.items()}
+            values = {source: x.read() for source, x in sources.items()}
             if isinstance(moved.op, ops.Region):
                 results = reference.run(moved.op.graph, *(values[x] for x in node.inputs))
             else:
                 results = [reference.evaluate(moved, values)]
             for (place, spare), result in zip(places, results, strict=True):
-                place.copy_(result)
+                place.write(result)
                 if spare.numel():
                     spare.zero_()
             flag_overflow(outputs, memory.overflow)
@@ -50,9 +50,10 @@ class TorchBackend(Backend):
         device = self.target.device
         match value:
             case ops.Conv(weight, bias) | ops.Deconv(weight, bias):
+                rounding = self.dtype if getattr(value, "scales", None) is None else torch.float32
 
                 def pack() -> Tensor:
-                    return weight.to(device, self.dtype).float().contiguous(memory_format=torch.channels_last)
+                    return weight.to(device, rounding).float().contiguous(memory_format=torch.channels_last)
 
                 return replace(
                     value,

@@ -1,5 +1,7 @@
 """The memory of one plan."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ def allocate(plan: Plan) -> tuple[Tensor, dict[Node, Buffer]]:
 
     def buffer(memory: Tensor, node: Node) -> Buffer:
         layout = plan.layouts[node]
-        return Buffer(memory[: layout.size].view(layout.dtype).view(layout.shape), node.shape.c)
+        return Buffer(memory[: layout.size].view(layout.dtype).view(layout.shape), node.shape.c, node.scale)
 
     standing = [node for node in plan.graph.nodes if not node.inputs or isinstance(node.op, ops.Paste)]
     sizes = [plan.arena_bytes, *(plan.layouts[node].size for node in standing)]
@@ -37,14 +39,15 @@ def allocate(plan: Plan) -> tuple[Tensor, dict[Node, Buffer]]:
 
     buffers = {node: buffer(arena[offset:], node) for node, offset in plan.offsets.items()}
     for node, (joined, channels) in plan.slices.items():
-        buffers[node] = Buffer(buffers[joined].data[..., channels], node.shape.c)
+        buffers[node] = Buffer(buffers[joined].data[..., channels], node.shape.c, node.scale)
     for node, memory in zip(standing, others, strict=True):
         whole = buffers[node] = buffer(memory.zero_(), node)
         match node.op, node.inputs:
             case ops.Constant(value), _:
                 whole.nchw.copy_(value)
             case ops.Paste((top, left), table) as op, (inner,):
-                whole.nchw.copy_(reference.background(op, table.to(whole.data)))
+                stored = table if node.scale is None else reference.levels(table, node.scale)
+                whole.nchw.copy_(reference.background(op, stored.to(whole.data)))
                 rectangle = whole.data[:, top : top + inner.shape.h, left : left + inner.shape.w]
-                buffers[inner] = Buffer(rectangle, whole.channels)
+                buffers[inner] = replace(whole, data=rectangle)
     return arena, buffers

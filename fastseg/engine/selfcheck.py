@@ -17,6 +17,7 @@ from fastseg.weights import Weights
 # Of the largest value. FP16 rounds at a twentieth of this, and a faulty kernel errs by far more.
 TOLERANCE = 1e-2
 HALF_STEP = 2**-23  # two of FP16's smallest
+UNWRITTEN = {torch.uint8: 255, torch.int32: 255, torch.int8: -128}
 
 
 class KernelFailure(Exception):
@@ -81,6 +82,8 @@ def randomise(data: Tensor) -> None:
     if data.is_floating_point():
         data.normal_(generator=generator)
         data[:, : data.shape[1] // 2] += 4 * data.new_empty(data.shape[3]).normal_(generator=generator)
+    elif data.dtype == torch.int8:  # small, or most sums would saturate
+        data.random_(-24, 25, generator=generator)
     else:
         data.view(torch.uint8).random_(generator=generator)
 
@@ -89,14 +92,14 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
     node, buffers = task.node, memory.buffers
     results = [node, task.cells] if task.cells else [node]
     for result in results:
-        buffers[result].data.fill_(torch.nan if buffers[result].data.is_floating_point() else 255)
+        buffers[result].data.fill_(UNWRITTEN.get(buffers[result].data.dtype, torch.nan))
     for source in node.sources:
         if not isinstance(source.op, ops.Constant):
             randomise(buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data)
     if isinstance(node.op, ops.Unpool):  # noise names no pixel of a window
         buffers[node.inputs[1]].data.mul_(16).floor_().remainder_(math.prod(node.op.pool.window))
     # Copies, because a result may overwrite its skip.
-    values = {source: buffers[source].nchw.to(torch.float32, copy=True) for source in node.sources}
+    values = {source: buffers[source].read().clone() for source in node.sources}
     with blaming(task, "run"):
         launch()
         buffers[node].data[0, 0, 0, 0].item()  # an error on a GPU shows only once the host waits
@@ -106,7 +109,7 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
     pytorch = TorchBackend(task.backend.target, rounding, Weights())
     for result in results:
         if result is task.cells:
-            values = {node: buffers[node].nchw.float()}
+            values = {node: buffers[node].read()}
         if isinstance(result.op, ops.Mask):
             error, largest = _mask_error(
                 pytorch.moved(result), buffers[result].nchw[-1:], values[node.inputs[0]][-1:]
@@ -118,9 +121,9 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
             ):  # the weights are too large for this noise
                 return
             spare = buffers[result].data[..., result.shape.c :]
-            error = (buffers[result].nchw - expected).abs_().max() + (spare * 0).sum()  # NaN unless finite
+            error = (buffers[result].read() - expected).abs_().max() + (spare * 0).sum()  # NaN unless finite
             largest = expected.abs_().max()
-        if not error <= TOLERANCE * largest + HALF_STEP:
+        if not error <= TOLERANCE * largest + (result.scale or HALF_STEP):
             raise KernelFailure(
                 task, f"is wrong on this card, by {error:.3g} on values of up to {largest:.3g}"
             )

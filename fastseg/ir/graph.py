@@ -58,7 +58,10 @@ class Pool:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One value: pool(epilogue(op(inputs)))."""
+    """One value: pool(epilogue(op(inputs))).
+
+    With a `scale`, that is rounded to a multiple of it, from -127 to 127 times, and stored as INT8.
+    """
 
     op: Op
     inputs: tuple["Node", ...] = field(repr=False)
@@ -66,6 +69,7 @@ class Node:
     name: str = ""
     epilogue: tuple[Step, ...] = field(default=(), repr=False)
     pool: Pool | None = None
+    scale: float | None = None
 
     @property
     def sources(self) -> tuple["Node", ...]:

@@ -52,6 +52,8 @@ class Conv(Sliding):
     padding: Pair = (0, 0)  # a negative one skips pixels
     dilation: Pair = (1, 1)
     groups: int = 1
+    # On an INT8 input, each output channel's weights are its scale times whole numbers from -127 to 127.
+    scales: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", tuple(self.weight.shape[2:]))

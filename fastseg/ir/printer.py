@@ -24,7 +24,7 @@ def describe(node: Node) -> str:
     if node.pool:
         parts.append(f"maxpool {node.pool.window}x{node.pool.window}")
         parts[-1] += _pair("stride", node.pool.op.stride) if node.pool.overlaps else ""
-    return ", ".join(parts)
+    return ", ".join(parts + ["to INT8"] * (node.scale is not None))
 
 
 def _pair(word: str, pair: tuple[int, int]) -> str:
@@ -39,7 +39,7 @@ def _op(op: ops.Op) -> str:
             options = (
                 _pair("stride", stride) + _pair("dilation", dilation) + _pair("groups", (groups, groups))
             )
-            return f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
+            return "INT8 " * (op.scales is not None) + f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
         case ops.Deconv(weight, _, stride):
             return f"deconv {weight.shape[2]}x{weight.shape[3]}{_pair('stride', stride)}"
         case ops.MaxPool(window, stride) | ops.AvgPool(window, stride) | ops.Winners(window, stride):

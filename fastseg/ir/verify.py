@@ -48,6 +48,10 @@ def _conditions(node: Node) -> Iterator[tuple[bool, str]]:
                 yield _fits(step.view, [step.operand.shape], shape), "the shortcut has the wrong channels"
                 continue
             yield _broadcasts(seen, shape), f"the operand {seen} does not broadcast"
+    terms = list(zip(node.convolutions, node.sources, strict=False))
+    integer = {value is not None for conv, x in terms for value in (conv.scales, x.scale)}
+    yield len(integer) < 2, "a sum's weights and inputs are all INT8, or none is"
+    yield node.scale is None or shape.c % 16 == 0, "INT8 values are whole vectors of 16 channels"
     if node.pool:
         yield isinstance(op, ops.Conv), "only a convolution takes a pool"
         for pooled, size in zip(node.shape.hw, shape.hw, strict=True):

@@ -44,6 +44,9 @@ def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights
     def has_kernel(node: Node) -> bool:
         return backend_of(node) != "torch"
 
+    def on_triton(node: Node) -> bool:
+        return backend_of(node) == "triton"
+
     def on_hopper(node: Node) -> bool:
         return backend_of(node) == "hopper"
 
@@ -51,7 +54,7 @@ def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights
         return backend_of(node) in ("hopper", "depthwise") and node.shape.c > 4
 
     graph = graph.rewrite(partial(stem.pair_rows, weights), keep=on_hopper)
-    graph = graph.rewrite(excite.fuse_second_layer, excite.fuse_product, blends.blend_apart, keep=has_kernel)
+    graph = graph.rewrite(excite.fuse_second_layer, excite.fuse_product, blends.blend_apart, keep=on_triton)
     graph = graph.rewrite(
         fuse.fuse_shortcut, fuse.fuse_any_pool, partial(pyramid.spread_rows, weights), keep=has_kernel
     )

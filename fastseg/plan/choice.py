@@ -98,7 +98,10 @@ class Backends:
         if isinstance(node.op, ops.Reshape):
             return Choice(self._pytorch, "no kernel for a reshape that no dense layer follows")
         failure = refusal = None
+        has_int8 = any(value.scale for value in (node, *node.sources))
         for backend in self._own:
+            if has_int8 and not backend.takes_int8(node):
+                continue
             if isinstance(node.op, backend.handles) and not (refusal := backend.refusal(node)):
                 if not (cause := self._target.trust.failed.get((backend.name, type(node.op)))):
                     return Choice(backend, failure)

@@ -107,7 +107,7 @@ def plan(
 
     tasks, complete = [], -1  # the last launch that has certainly ended when the next one starts
     for i, (node, choice, start) in enumerate(zip(nodes, choices, starts[len(blocks) :], strict=True)):
-        settled = all(written.get(x, -1) <= complete for x in node.sources[: len(node.convolutions)])
+        settled = all(written.get(x, -1) <= complete for x in node.sources[: len(node.convolutions) or 1])
         place, outputs = slice(start, start + scratch[i]), tuple(results.get(node, ()))
         tasks.append(Task(node, *choice, place, cells.get(node), settled, outputs))
         complete = complete if choice.backend.runs_ahead(node) else i - 1
@@ -127,6 +127,7 @@ def _homes(
             and skip in homes
             and last_read[skip] == written[node]
             and node.sources.count(skip) == 1
+            and (skip.scale is None) == (node.scale is None)
         )
         homes[node] = homes[skip] if skip and spent else node
     return homes
@@ -148,6 +149,7 @@ def _layout(node: Node, target: Target, dtype: torch.dtype) -> Layout:
             dtype = node.op.dtype
         case ops.Constant() | ops.Cells():
             dtype = torch.float32
+    dtype = dtype if node.scale is None else torch.int8
     n, c, h, w = node.shape
     pitch = target.pitch(c) if dtype.is_floating_point else c
     check_size(node.name, node.unpooled._replace(c=pitch))
