@@ -14,7 +14,8 @@ from fastseg.errors import (
 
 if TYPE_CHECKING:
     from fastseg import models
-    from fastseg.compiler import CompiledModel, compile, load
+    from fastseg.compiled import CompiledModel
+    from fastseg.compiler import compile, load
     from fastseg.evaluation import evaluate
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
@@ -40,7 +41,7 @@ __all__ = [
 
 # Imported on first use, so that `fastseg --help` does not wait for torch.
 _MODULES = {
-    "CompiledModel": "compiler",
+    "CompiledModel": "compiled",
     "compile": "compiler",
     "evaluate": "evaluation",
     "load": "compiler",

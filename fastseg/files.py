@@ -5,9 +5,10 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fastseg import __version__
-from fastseg.errors import OutputError, one_line
+from fastseg.errors import InputError, OutputError, one_line
 
 
 class Draft:
@@ -60,3 +61,9 @@ def reporting(name: Path | str, *library_errors: type[Exception]) -> Iterator[No
 
 def unwritable(name: Path | str, cause: str) -> OutputError:
     return OutputError(f"cannot write {name}: {cause}")
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path must be a string or a Path, not {type(path).__name__}")
+    return Path(path)

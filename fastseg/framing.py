@@ -2,21 +2,24 @@
 
 import math
 from dataclasses import replace
+from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastseg.errors import InputError
+from fastseg.errors import InputError, check_choice
 from fastseg.ir import Graph, Node, Pair, Shape, Yuv, ops
 from fastseg.network import Static
 from fastseg.passes.fuse import logit
-from fastseg.preprocess import Preprocess
+from fastseg.preprocess import ORDERS, Preprocess
 from fastseg.probe import Opening, Probe
 from fastseg.signature import Output
 
 MAX_UNTILED_PIXELS = 178_956_970  # past which Pillow opens no file, by default
 USE_TILES = "segment it in tiles, with tile= or --tile"
+
+OUTPUTS = ("mask", "scores")
 
 
 class FrameRequest(NamedTuple):
@@ -129,3 +132,14 @@ def _threshold(probability: float | None, classes: int, ending: str | None) -> f
     if probability is None or ending in ("sigmoid", "softmax"):
         return probability
     return math.log(probability) if ending == "log_softmax" else logit(probability)
+
+
+def check_options(order: str, output: str, threshold: float | None) -> None:
+    check_choice("order", order, ORDERS)
+    check_choice("output", output, OUTPUTS)
+    check_threshold(threshold)
+
+
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < 1):
+        raise InputError(f"threshold must be a probability between 0 and 1, not {threshold!r}")

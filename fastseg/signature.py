@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_structure, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_structure, tree_unflatten
 
+from fastseg.errors import InputError
 from fastseg.ir import Shape, Size
 
 
@@ -83,3 +84,27 @@ def _kind(value: Hashable) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of {value.ndim} dimensions"
     return f"a {type(value).__name__}"
+
+
+def tensor_request(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[TensorRequest, list[Tensor], Tensor]:
+    """Also gives the tensors as images, and the first one as it is."""
+    if len(args) == 1 and not kwargs and isinstance(x := args[0], Tensor) and x.is_floating_point():
+        if x.ndim != 4 or not x.numel():
+            raise InputError(
+                f"the input must be N x C x H x W and not empty, but its shape is {tuple(x.shape)}"
+            )
+        return TensorRequest((Shape(*x.shape),)), [x.detach()], x
+    leaves = tree_leaves((args, kwargs)) or [None]
+    first = next(filter(is_float_tensor, leaves), None)
+    if first is None:
+        kind = leaves[0].dtype if isinstance(leaves[0], Tensor) else type(leaves[0]).__name__
+        raise InputError(
+            f"the input must be a floating-point tensor, not {kind}; for an image, call segment()"
+        )
+    return *TensorRequest.of(args, kwargs), first
+
+
+def is_float_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()

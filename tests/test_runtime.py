@@ -16,7 +16,8 @@ from support import GPU, Net, compiled, eager, error, needs_gpu, picture, tiny_f
 from torch import nn
 
 import fastseg
-from fastseg import Preprocess, compiler
+from fastseg import Preprocess
+from fastseg.compiled import MAX_ENGINES
 from fastseg.plan.arena import ALIGNMENT, Block, place
 
 
@@ -90,11 +91,11 @@ def test_engines_are_bounded_and_freed_at_once():
     engines = []
     gc.disable()
     try:
-        for side in range(4, 8 + compiler.MAX_ENGINES):
+        for side in range(4, 8 + MAX_ENGINES):
             x = torch.randn(1, 3, side, 4)
             fast(x)
             engines.append(weakref.ref(fast._runners.get(fast._request(x), None).build()))
-        assert sum(engine() is not None for engine in engines) == compiler.MAX_ENGINES
+        assert sum(engine() is not None for engine in engines) == MAX_ENGINES
     finally:
         gc.enable()
 

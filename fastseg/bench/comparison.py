@@ -15,7 +15,7 @@ from fastseg import __version__
 from fastseg.bench import memory, peers
 from fastseg.bench.timing import interleaved, measuring, waiter
 from fastseg.bench.work import Expected, Work
-from fastseg.compiler import CompiledModel
+from fastseg.compiled import CompiledModel
 from fastseg.engine import Engine
 from fastseg.errors import InputError, UnsupportedError, one_line, root_cause
 from fastseg.target import Target

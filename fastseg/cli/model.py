@@ -8,7 +8,8 @@ from PIL import Image
 from torch import nn
 
 from fastseg import saved
-from fastseg.compiler import CompiledModel, compile
+from fastseg.compiled import CompiledModel
+from fastseg.compiler import compile
 from fastseg.errors import InputError
 from fastseg.models.card import ModelCard
 from fastseg.models.catalogue import Choices

@@ -13,7 +13,8 @@ import numpy as np
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fastseg.compiler import CompiledModel, compile
+from fastseg.compiled import CompiledModel
+from fastseg.compiler import compile
 from fastseg.errors import InputError
 from fastseg.evaluation.counting import Counts
 from fastseg.evaluation.labels import Shown

@@ -9,13 +9,14 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastseg.compiler import CompiledModel, check_threshold
+from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError
 from fastseg.evaluation import counting, saliency
 from fastseg.evaluation.counting import Counts, Record
 from fastseg.evaluation.flags import listed_flags
 from fastseg.evaluation.labels import IGNORED, Binary, Shown, class_ids
 from fastseg.evaluation.pairing import Dataset
+from fastseg.framing import check_threshold
 from fastseg.outputs.classes import Classes
 from fastseg.outputs.names import folder_names
 from fastseg.probe import Outcome
