@@ -22,11 +22,13 @@ from PIL import Image
 from suite import Case
 
 import fastseg
-from fastseg.bench import peers, pictures
+from fastseg.bench import memory, peers, pictures
 from fastseg.bench.comparison import Record, compare
 from fastseg.bench.timing import interleaved, measuring
+from fastseg.bench.untrained import enliven
 from fastseg.bench.work import Work
 from fastseg.ir import Shape
+from fastseg.models import Saliency
 from fastseg.models.loading import load_model
 
 STREET = Path(__file__).parent.parent / "examples" / "street"
@@ -58,6 +60,19 @@ def logits(case: Case, args: Namespace) -> Record:
                 raise fastseg.FastsegError(f"the output of {name!r} is wrong")
     times = medians(calls, args)
     return {"fastseg": times.pop("fastseg"), "torch.compile": min(times.values())}
+
+
+def saliency(case: Case, args: Namespace) -> Record:
+    """The head alone, on the 13 maps of a VGG-16."""
+    model = enliven(Saliency()).to(DEVICE, DTYPE, memory_format=torch.channels_last)
+    fast = fastseg.compile(model.head, strict=True, tune=args.tune)
+    with measuring(DEVICE):
+        maps = model.features(torch.randn(case.batch, 3, case.height, case.width).to(DEVICE, DTYPE))
+        calls = {"fastseg": partial(fast, maps), "eager": partial(model.head, maps)}
+        torch.testing.assert_close(*(call() for call in calls.values()))
+        taken = {name: memory.during(call, DEVICE) for name, call in calls.items()}
+    taken["fastseg"] += fast.engine(maps).memory_bytes
+    return {"ms": medians(calls, args), "bytes": taken}
 
 
 def overheads(case: Case, args: Namespace) -> Record:
@@ -144,6 +159,10 @@ PARTS = {
     "suite": Part(frame_to_mask, suite.SUITE),
     "sizes": Part(frame_to_mask, suite.OTHER_SIZES),
     "large": Part(frame_to_mask, [PAN._replace(height=2160, width=3840), PAN._replace(batch=8)]),
+    "families": Part(frame_to_mask, suite.FAMILIES),
+    "cpu": Part(frame_to_mask, [] if ON_GPU else suite.CPU_SIZES),
+    "classes": Part(frame_to_mask, [Case("coarse-150-classes", 1080, 1920)]),
+    "saliency": Part(saliency, [Case("saliency-head", 256, 256)]),
     "logits": Part(logits, [PAN]),
     "overheads": Part(overheads, [PAN, FCN], "a CPU has neither a CUDA graph nor an overflow check"),
     "host": Part(from_host, [PAN._replace(height=1080, width=1920)], "on a CPU no frame is uploaded"),

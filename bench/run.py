@@ -35,7 +35,7 @@ def parser() -> Parser:
     add = command.add_argument
     add("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=f"of {', '.join(PARTS)}")
     add("--cases", nargs="+", default=["*"], metavar="PATTERN", help="such as 'pan-*-512x512'")
-    add_timing(command, ["eager", "torch.compile"] + ["onnxruntime"] * (not ON_GPU))
+    add_timing(command, ["eager", "torch.compile"] + ["onnxruntime", "openvino"] * (not ON_GPU))
     add("--tune", action="store_true", help=TUNE)
     add(
         "--jobs",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor, nn
-from torchvision.models.segmentation import fcn_resnet50
+from torchvision.models.segmentation import fcn_resnet50, lraspp_mobilenet_v3_large
 
 from fastseg import Preprocess
 from fastseg.bench import untrained
@@ -39,7 +39,12 @@ def build(name: str) -> nn.Module:
         return enliven(_fcn8s())
     if name == "fcn-resnet50":
         return enliven(fcn_resnet50(weights_backbone=None))
-    return enliven(smp.PAN(name.removeprefix("pan-"), encoder_weights=None, classes=CLASSES))
+    if name == "lraspp-mobilenet_v3":
+        return enliven(lraspp_mobilenet_v3_large(weights_backbone=None))
+    if name == "coarse-150-classes":
+        return enliven(nn.Sequential(nn.Conv2d(3, 32, 16, 16), nn.ReLU(), nn.Conv2d(32, 150, 1)))
+    decoder, _, encoder = name.partition("-")
+    return enliven(smp.create_model(decoder, encoder, encoder_weights=None, classes=CLASSES))
 
 
 class Case(NamedTuple):
@@ -71,4 +76,33 @@ OTHER_SIZES = [
     Case("fcn-resnet50", 375, 500),
     Case("fcn-resnet50", 1280, 720),
     Case("fcn8s-vgg16", 500, 375),
+]
+# Each decoder and each kind of encoder.
+FAMILIES = [
+    Case(name, 512, 512)
+    for name in [
+        "unet-resnet34",
+        "unet-vgg16",
+        "unet-efficientnet-b0",
+        "unetplusplus-resnet34",
+        "fpn-resnet34",
+        "fpn-resnext50_32x4d",
+        "pspnet-resnet34",
+        "linknet-resnet34",
+        "deeplabv3-resnet34",
+        "deeplabv3plus-mobilenet_v2",
+        "lraspp-mobilenet_v3",
+    ]
+]
+# The models with a target on a CPU, from 352x480 to 1080p.
+CPU_SIZES = [
+    Case("example", 352, 480),
+    Case("example", 512, 512),
+    Case("example", 1080, 1920),
+    Case("pan-resnet18", 352, 480),
+    Case("pan-resnet18", 1080, 1920),
+    Case("pan-resnet50", 352, 480),
+    Case("fcn8s-vgg16", 352, 480),
+    Case("deeplabv3plus-mobilenet_v2", 720, 1280),
+    Case("lraspp-mobilenet_v3", 1080, 1920),
 ]

@@ -14,10 +14,18 @@ BASELINE = "torch.compile"
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 # Times as fast as the baseline.
 MEAN, EACH_PAN, EACH_CASE = ("at least", 2.0), ("at least", 2.0), ("at least", 1.3)
-LARGE = ("at least", 1.0)  # at 4K, at batch 8 and for `fast(x)`
+LARGE = ("at least", 1.0)  # at 4K, at batch 8, for `fast(x)` and for each family
 OTHER_SIZES = 0.9  # of the suite's targets
 FLAT_MIB = 4  # a leak of 50 bytes a frame, or of 50 KB a stream, is more
-GROUPS = {"suite": suite.SUITE, "sizes": suite.OTHER_SIZES}
+FAMILIES_MEAN = ("at least", 1.8)
+GROUPS = {"suite": suite.SUITE, "sizes": suite.OTHER_SIZES, "families": suite.FAMILIES}
+# On a CPU, times as fast as ONNX Runtime.
+ON_A_CPU = {
+    **dict.fromkeys(["pan-resnet18", "pan-resnet34", "fcn8s-vgg16", "example"], 2.0),
+    "fcn-resnet50": 1.5,
+    "pan-resnet50": 1.2,
+    **dict.fromkeys(["street-labels", "deeplabv3plus-mobilenet_v2", "lraspp-mobilenet_v3"], 1.0),
+}
 
 
 class Figure(NamedTuple):
@@ -100,26 +108,43 @@ def _target(part: str, in_suite: tuple[str, float]) -> tuple[str, float]:
 
 def _means(part: str, measured: Mapping[str, Record]) -> Iterator[Figure]:
     peers = [_peers(result) for result in measured.values()] if part in GROUPS else []
+    target = FAMILIES_MEAN if part == "families" else _target(part, MEAN)
     for name in dict.fromkeys(name for found in peers for name in found):
         ratios, wanted = [found[name]["ratio"] for found in peers if name in found], len(GROUPS[part])
         yield Figure(
             f"Speed over {name}, geometric mean of {len(ratios)} of {wanted} cases",
             statistics.geometric_mean(ratios),
             "x",
-            _target(part, MEAN) if name == BASELINE and len(ratios) == wanted else None,
+            target if name == BASELINE and len(ratios) == wanted else None,
         )
+
+
+def _on_a_cpu(part: str, record: Record, peers: Mapping[str, Record]) -> Iterator[Figure]:
+    if "onnxruntime" in peers and (wanted := ON_A_CPU.get(record["model"])):
+        target = "at least", wanted * (1 if part == "suite" or record["size"] == [512, 512] else OTHER_SIZES)
+        yield Figure("Speed over onnxruntime", peers["onnxruntime"]["ratio"], "x", target, True)
+    if part == "families" and "eager" in peers:
+        yield Figure("Speed over eager", peers["eager"]["ratio"], "x", ("at least", 1), True)
 
 
 def _of_case(part: str, case: str, record: Record) -> Iterator[Figure]:
     match part:
-        case "suite" | "sizes" | "large":
+        case "suite" | "sizes" | "large" | "families" | "cpu" | "classes":
             peers = _peers(record)
+            if not record["machine"]["gpu"]:
+                yield from _on_a_cpu(part, record, peers)
             if BASELINE in peers:
                 target = _target(part, EACH_PAN if case.startswith("pan") else EACH_CASE)
                 yield Figure(f"Speed over {BASELINE}", peers[BASELINE]["ratio"], "x", target)
             if part == "suite" and (peak := peers.get("eager", {}).get("call_bytes")):
                 share = record["activation_bytes"] / peak
                 yield Figure("Activation memory over eager's peak", share, "x", ("at most", 0.5))
+        case "saliency":
+            ms, taken = record["ms"], record["bytes"]
+            yield Figure("Speed over eager", ms["eager"] / ms["fastseg"], "x", ("at least", 3), True)
+            yield Figure(
+                "Memory over eager's", taken["fastseg"] / taken["eager"], "x", ("at most", 0.2), True
+            )
         case "logits":
             yield Figure(
                 f"`fast(x)`: speed over {BASELINE}", record[BASELINE] / record["fastseg"], "x", LARGE

@@ -14,15 +14,22 @@ _LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
+
+
+@contextlib.contextmanager
 def building() -> Iterator[None]:
     """One thread at a time, because tracing and graph capture change state that the process shares."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_LOCK)
         # A collection could destroy a CUDA graph, which ends a capture, or switch threads inside
         # `ast.parse`, which breaks parallel kernel compilation on Python 3.11.
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
+        stack.enter_context(without_collections())
         # What is built outlives the call, so the caller's modes must not reach it.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

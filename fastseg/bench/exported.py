@@ -1,4 +1,4 @@
-"""ONNX Runtime as a peer."""
+"""The peers that read ONNX: ONNX Runtime and OpenVINO."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +36,21 @@ def onnx_runtime_on_gpu(module: nn.Module, x: Tensor, nhwc: bool, graph: bool) -
         return y
 
     return run
+
+
+def openvino_on_cpu(module: nn.Module, x: Tensor) -> Callable[[], Tensor]:
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # it would take BF16 where the processor has that
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,  # or it would pin the thread that the other contenders share
+    }
+    with onnx_file(module, {"x": x}, ["y"]) as path:
+        export_nothing()
+        request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda: torch.from_numpy(request.infer([x.numpy()], share_inputs=True)[0])
 
 
 def _session(module: nn.Module, x: Tensor, provider: str, settings: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Each peer's best settings."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +44,13 @@ class Setup:
         return str(getattr(modules[0] if modules else torch, "__version__", torch.__version__))
 
 
+class OpenVinoSetup(Setup):
+    def load(self) -> str:
+        # Importing its converter sends usage statistics. The runtime does without it.
+        sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+        return super().load().partition("-")[0]
+
+
 class TensorRtSetup(Setup):
     """The whole network in TensorRT, between fastseg's preprocessing and mask."""
 
@@ -67,6 +75,10 @@ def setups(peer: str, device: torch.device, max_autotune: bool = False) -> list[
             return _torch_compile_setups(on_gpu, max_autotune)
         case "onnxruntime":
             return _onnx_runtime_setups(on_gpu)
+        case "openvino" if on_gpu:
+            raise UnsupportedError("it is compared on a CPU only")
+        case "openvino":
+            return [OpenVinoSetup("", exported.openvino_on_cpu, ("openvino", *ONNX))]
         case "tensorrt" if on_gpu:
             return [TensorRtSetup("strongly typed, CUDA graph", partial, ("tensorrt", *ONNX))]
     raise UnsupportedError("it needs a GPU")

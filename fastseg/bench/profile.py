@@ -57,6 +57,10 @@ def demands(node: Node, plan: Plan) -> tuple[int, int]:
     layers: list[tuple[object, Shape]] = [(node.op, node.unpooled)]
     if node.shortcut:
         layers.append((node.shortcut.view, node.unpooled))
+    if isinstance(node.op, ops.Project):
+        layers.append((node.op.conv, node.shape))
+    if isinstance(node.op, ops.Gate) and node.op.excite:
+        layers.append((node.op.excite[1], node.shape))
     if isinstance(node.op, ops.Mask):
         layers.append((node.op.upsample, node.shape.at(node.op.size)))
     flops, moved = 0, sum(plan.layouts[value].size for value in {node, *node.sources})

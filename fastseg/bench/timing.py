@@ -1,11 +1,12 @@
 """One way to time every contender."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 
 import torch
+
+from fastseg.building import without_collections
 
 TURN_SECONDS = 0.05
 LEAST_ROUNDS = 5
@@ -19,15 +20,6 @@ def measuring(device: torch.device) -> Iterator[None]:
         torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
         torch.no_grad(),
     ):
-        yield
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
         yield
 
 
