@@ -152,7 +152,7 @@ class CpuBackend(Backend):
                 return cpu_weights.winograd(layer, weight)
             return cpu_weights.direct(layer, [weight, *(term.weight for term in projections)])
 
-        form = ("cpu", self.kernels.name, method, type(op), op.stride, layer.groups)
+        form = ("cpu", self.kernels.name, method, op.stride, isinstance(op, ops.Conv) and op.groups)
         biases = tuple(term.bias for term in terms)
         return (
             self.weights.get(tuple(term.weight for term in terms), form, pack),
