@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import CPU, Net, assert_best_class, compiled, eager, error, normalised, picture
+from test_compile import traces  # noqa: F401
 from torch import nn
 
 from fastseg import FallbackWarning, reference
@@ -159,7 +160,7 @@ TRANSFORMERS = {
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
 @pytest.mark.parametrize("by_name", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_models_of_transformers(name, by_name):
+def test_models_of_transformers(name, by_name, traces):  # noqa: F811
     model = TRANSFORMERS[name](pytest.importorskip("transformers")).eval()
     fast, image, x = compiled(model, CPU, strict=False), picture(40, 56), torch.randn(1, 3, 32, 48)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -168,7 +169,7 @@ def test_models_of_transformers(name, by_name):
         expected, actual = eager(model, x), fast(x)
     assert sum(warning.category is FallbackWarning for warning in caught) == (name != "convnext")
     assert type(actual) is type(expected) and error(actual.logits, expected.logits) < 1e-5
-    assert len(fast._network._traces) == (2 if name == "swin" else 1)
+    assert len(traces) == (2 if name == "swin" else 1)
     assert "whole model" not in fast.explain(x)
     if by_name or name == "segformer":
         named = fast(pixel_values=x)

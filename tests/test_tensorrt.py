@@ -144,10 +144,11 @@ def test_regions_share_a_workspace_and_keep_off_the_default_stream(trt):
 
 
 def test_slices_of_a_concatenation_go_through_buffers_of_their_own(trt):
-    model = Net(lambda net, x: torch.cat([y := net.conv(x), y.cumsum(3)], 1), conv=nn.Conv2d(3, 8, 1))
-    fast, x = compiled(model), torch.randn(2, 3, 4, 5)
+    model = Net(lambda _, x: torch.cat([y := F.avg_pool2d(x, 2), y.cumsum(3)], 1))
+    fast, x = compiled(model), torch.randn(2, 8, 4, 6)
     assert error(fast(x), eager(model, x)) < 1e-5
-    assert backends(fast, x) == ["triton", "tensorrt"]
+    assert backends(fast, x) == ["cuda", "tensorrt"]
+    assert len(fast.engine(x).plan.slices) == 2
 
 
 def test_what_does_not_fit_fp16_stays_wide_or_runs_again(trt):
