@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/bindings.h"
 #include "jobs.h"
 
 namespace py = pybind11;
@@ -95,16 +96,17 @@ void bind_hopper(py::module_& m) {
       .def(py::init<>())
       .def(py::init<uintptr_t, std::array<uint64_t, 4>, std::array<uint64_t, 3>, std::array<uint32_t, 4>,
                     std::array<uint32_t, 4>>());
-  py::class_<Term>(m, "Term").def(py::init<int, int, int, int, int, int, int, int, int, bool, int, int>());
-  py::class_<Tile>(m, "Tile").def(py::init<int, int, int, int, bool, int, int, int, int>());
+  py::class_<Term>(m, "Term")
+      .def(py::init<int, int, int, int, int, int, int, int, int, bool, int, int, int, int, int>());
+  py::class_<Tile>(m, "Tile").def(py::init<int, int, int, int, bool, int, int, int, int, int>());
   py::class_<Pool>(m, "Pool").def(py::init<int, int, int, int, int>());
   py::class_<Shared>(m, "Shared").def(py::init<int, int, int, int, int, int, int, int, int>());
   py::class_<Finish>(m, "Finish")
-      .def(py::init([](uintptr_t bias, int height, int width, bool skip, bool in_registers, bool relu, Pool pool,
-                       Image out, int row_stride, int image_stride, Image cells, float cell_scale,
-                       uintptr_t overflow, const std::vector<Step>& steps) {
-        Finish finish{bias, height, width, skip, in_registers, relu, pool, out, row_stride, image_stride, cells,
-                      cell_scale, overflow};
+      .def(py::init([](uintptr_t bias, int height, int width, bool skip, bool relu_first, bool in_registers,
+                       bool by_tma, Pool pool, Image out, int row_stride, int image_stride, Image cells,
+                       float cell_scale, uintptr_t overflow, const std::vector<Step>& steps) {
+        Finish finish{bias, height, width, skip, relu_first, in_registers, by_tma, pool, out, row_stride,
+                      image_stride, cells, cell_scale, overflow};
         finish.steps.count = fill(finish.steps.at, steps);
         return finish;
       }))
@@ -151,6 +153,7 @@ PYBIND11_MODULE(_native, m) {
   py::class_<Image>(m, "Image").def(py::init<>()).def(py::init<uintptr_t, Type, int, int, int, int, int>());
   py::class_<Step>(m, "Step").def(py::init<Operation, Image, bool, Sampling, int, int, float, float, float, float, float>());
   bind_pixel_jobs(m), bind_layers(m), bind_pyramid(m), bind_hopper(m);
+  cpu::bind(m.def_submodule("cpu"));
   m.def("run_on_cpu", run_on_cpu, py::call_guard<py::gil_scoped_release>());
   m.def("limit_vectors", limit_vectors);
   m.def("run_on_gpu", [](const Job& job, int device, uintptr_t stream, bool dependent) {

@@ -15,7 +15,13 @@ def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
     y = apply(node.op, [values[x] for x in node.inputs], node.unpooled)
     for step in node.epilogue:
         y = apply(step.op, [y, operand(step, values, node.unpooled)] if step.operand else [y], node.unpooled)
-    return pool(node, y)
+    y = pool(node, y)
+    return y if node.scale is None else levels(y, node.scale) * node.scale
+
+
+def levels(y: Tensor, scale: float) -> Tensor:
+    """What INT8 holds of a value, still as floats. Ties go to the even level."""
+    return (y * (1 / scale)).round_().clamp_(-127, 127)
 
 
 def run(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = evaluate) -> list[Tensor]:
@@ -89,8 +95,11 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             return getattr(x, kind)(1)
         case ops.Mean(), [x]:
             return x.mean((2, 3), keepdim=True)
-        case ops.Gate(weight, bias), [x]:
-            return _convolve(x.mean((2, 3), keepdim=True), weight, bias)
+        case ops.Gate(weight, bias, excite), [x]:
+            y = _convolve(x.mean((2, 3), keepdim=True), weight, bias)
+            return apply(excite[1], [apply(excite[0], [y], shape)], shape) if excite else y
+        case ops.Project(conv), [x, gate]:
+            return apply(conv, [x * gate], shape)
         case ops.Resize(), [x]:
             return _window(_resize(x, op), op.origin, shape.hw)
         case ops.Crop(origin), [x]:

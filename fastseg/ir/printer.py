@@ -24,7 +24,7 @@ def describe(node: Node) -> str:
     if node.pool:
         parts.append(f"maxpool {node.pool.window}x{node.pool.window}")
         parts[-1] += _pair("stride", node.pool.op.stride) if node.pool.overlaps else ""
-    return ", ".join(parts)
+    return ", ".join(parts + ["to INT8"] * (node.scale is not None))
 
 
 def _pair(word: str, pair: tuple[int, int]) -> str:
@@ -39,13 +39,17 @@ def _op(op: ops.Op) -> str:
             options = (
                 _pair("stride", stride) + _pair("dilation", dilation) + _pair("groups", (groups, groups))
             )
-            return f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
+            return "INT8 " * (op.scales is not None) + f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
         case ops.Deconv(weight, _, stride):
             return f"deconv {weight.shape[2]}x{weight.shape[3]}{_pair('stride', stride)}"
         case ops.MaxPool(window, stride) | ops.AvgPool(window, stride) | ops.Winners(window, stride):
             return f"{type(op).__name__.lower()} {window[0]}x{window[1]}{_pair('stride', stride)}"
+        case ops.Gate(excite=(between, second)):
+            return f"mean, conv 1x1, {_op(between)}, {_op(second)}"
         case ops.Gate():
             return "mean, conv 1x1"
+        case ops.Project(conv):
+            return f"mul gate, {_op(conv)}"
         case ops.Resample("area"):
             return "adaptive avgpool"
         case ops.Resize(mode) | ops.Resample(mode):

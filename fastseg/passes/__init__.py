@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastseg.ir import Graph, Node, Rule, verify
-from fastseg.passes import border, fold, fuse, pyramid, stem, upsample
+from fastseg.passes import blends, border, excite, fold, fuse, pyramid, stem, upsample
 from fastseg.weights import Weights
 
 
@@ -39,20 +39,27 @@ def tidy(graph: Graph) -> Graph:
 
 
 def specialise(graph: Graph, backend_of: Callable[[Node], str], weights: Weights) -> Graph:
-    """Runs for each plan on a GPU. A rewrite stands only if a kernel that gains by it takes the result."""
+    """Runs for each plan. A rewrite stands only if a kernel that gains by it takes the result."""
 
     def has_kernel(node: Node) -> bool:
         return backend_of(node) != "torch"
 
+    def on_triton(node: Node) -> bool:
+        return backend_of(node) == "triton"
+
     def on_hopper(node: Node) -> bool:
         return backend_of(node) == "hopper"
 
+    def writes_cells(node: Node) -> bool:
+        return backend_of(node) in ("hopper", "depthwise") and node.shape.c > 4
+
     graph = graph.rewrite(partial(stem.pair_rows, weights), keep=on_hopper)
+    graph = graph.rewrite(excite.fuse_second_layer, excite.fuse_product, blends.blend_apart, keep=on_triton)
     graph = graph.rewrite(
         fuse.fuse_shortcut, fuse.fuse_any_pool, partial(pyramid.spread_rows, weights), keep=has_kernel
     )
     graph = pyramid.gather(graph, has_kernel)
     # Last, because it depends on the kernel that each convolution ends up with.
-    graph = fuse.fuse_means(graph, on_hopper)
+    graph = fuse.fuse_means(graph, writes_cells)
     verify(graph)
     return graph

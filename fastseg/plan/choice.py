@@ -45,21 +45,22 @@ class Backends:
         policy: Policy,
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
-        if target.card or dtype == torch.float32:
-            kinds.append(LayerBackend if target.card else CpuLayerBackend)
         if target.card is None:
-            kinds.append(CpuBackend)
+            # In FP16, PyTorch imitates a GPU's rounding.
+            kinds += [CpuLayerBackend, CpuBackend] if dtype == torch.float32 else []
         else:
+            kinds.append(LayerBackend)
             kinds += (
                 [PyramidBackend, HopperBackend]
                 if target.hopper and dtype == torch.float16
                 else [PyramidBackend]
             )
             if target.triton_problem is None:
+                from fastseg.backends.depthwise import DepthwiseBackend
                 from fastseg.backends.gpu import TritonBackend
                 from fastseg.backends.tma import TmaBackend
 
-                kinds += [TmaBackend, TritonBackend]
+                kinds = [DepthwiseBackend, *kinds, TmaBackend, TritonBackend]
         # Dependent launch pays only beside the Hopper kernel.
         chained = HopperBackend in kinds and (HopperBackend.name, ops.Conv) not in target.trust.failed
         self._own = [kind(target, dtype, weights, timed, chained) for kind in kinds]
@@ -97,7 +98,10 @@ class Backends:
         if isinstance(node.op, ops.Reshape):
             return Choice(self._pytorch, "no kernel for a reshape that no dense layer follows")
         failure = refusal = None
+        has_int8 = any(value.scale for value in (node, *node.sources))
         for backend in self._own:
+            if has_int8 and not backend.takes_int8(node):
+                continue
             if isinstance(node.op, backend.handles) and not (refusal := backend.refusal(node)):
                 if not (cause := self._target.trust.failed.get((backend.name, type(node.op)))):
                     return Choice(backend, failure)
