@@ -74,6 +74,13 @@ def test_only_a_regions_outputs_are_rounded_and_each_is_checked(gpu):
     assert error(compiled(model, gpu, "auto", strict=False)(x)[1], x.exp()) < 1e-5
 
 
+def test_fp16_on_a_cpu_rounds_each_layer_and_is_no_fallback():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1))
+    for layer, bias in zip(model, (2048, -2048), strict=True):
+        nn.init.ones_(layer.weight), nn.init.constant_(layer.bias, bias)
+    assert not compiled(model, CPU, "fp16")(torch.full((1, 1, 2, 2), 0.5)).any()
+
+
 def test_values_inside_a_region_are_freed_after_their_last_use():
     made, alive = [], []
 

@@ -6,7 +6,7 @@ from fastseg.backends.hopper import HopperBackend
 from fastseg.backends.layers import CpuLayerBackend, LayerBackend
 from fastseg.backends.native import NativeBackend
 from fastseg.backends.pyramid import PyramidBackend
-from fastseg.backends.pytorch import TorchBackend
+from fastseg.backends.pytorch import RoundingBackend, TorchBackend
 from fastseg.backends.tensorrt import Declined, TensorRtBackend
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Memory",
     "NativeBackend",
     "PyramidBackend",
+    "RoundingBackend",
     "TensorRtBackend",
     "TorchBackend",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastseg import reference
 from fastseg.backends.base import Backend, Buffer, Launch, Memory
-from fastseg.ir import Graph, Node, ops
+from fastseg.ir import ANCHORS, Graph, Node, ops
 
 
 class TorchBackend(Backend):
@@ -73,6 +73,16 @@ class TorchBackend(Backend):
         if is_dataclass(value) and type(value).__module__ == ops.__name__ and not isinstance(value, type):
             return replace(value, **{f.name: self._moved(getattr(value, f.name)) for f in fields(value)})
         return value
+
+
+class RoundingBackend(TorchBackend):
+    """FP16 on a CPU. It stands for the GPU's kernels, so it rounds each result and is no fallback."""
+
+    name = "cpu"
+    handles = (*ANCHORS, ops.MaxPool, ops.Winners, ops.Unpool, ops.Channels)
+
+    def takes_int8(self, node: Node) -> bool:
+        return True
 
 
 def flag_overflow(outputs: Iterable[Buffer], flag: Tensor | None) -> None:

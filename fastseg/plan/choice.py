@@ -14,6 +14,7 @@ from fastseg.backends import (
     LayerBackend,
     NativeBackend,
     PyramidBackend,
+    RoundingBackend,
     TensorRtBackend,
     TorchBackend,
 )
@@ -46,8 +47,7 @@ class Backends:
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
         if target.card is None:
-            # In FP16, PyTorch imitates a GPU's rounding.
-            kinds += [CpuLayerBackend, CpuBackend] if dtype == torch.float32 else []
+            kinds += [CpuLayerBackend, CpuBackend] if dtype == torch.float32 else [RoundingBackend]
         else:
             kinds.append(LayerBackend)
             kinds += (

@@ -54,7 +54,7 @@ def _between(
 
 
 def _is_heavy(node: Node) -> bool:
-    return isinstance(node.op, ops.Conv | ops.Deconv)
+    return isinstance(node.op, ops.Conv | ops.Deconv | ops.Project)
 
 
 def _turns(graph: Graph, places: Mapping[Node, str]) -> Iterable[list[Node]]:
@@ -88,9 +88,12 @@ def _joined(
         ]
         why = tuple((node.name, causes[node]) for node in nodes if node in causes)
         op = ops.Region(Graph(tuple(stored)), places[nodes[0]], why)
-        region = new[outputs[0]] = Node(op, tuple(new[x] for x in inputs), stored[0].shape, nodes[0].name)
+        region = Node(
+            op, tuple(new[x] for x in inputs), stored[0].shape, nodes[0].name, scale=outputs[0].scale
+        )
+        new[outputs[0]] = region
         for i, node in enumerate(outputs[1:], 1):
-            new[node] = Node(ops.Result(i), (region,), stored[i].shape, node.name)
+            new[node] = Node(ops.Result(i), (region,), stored[i].shape, node.name, scale=node.scale)
     return Graph(tuple(new[output] for output in graph.outputs))
 
 

@@ -103,7 +103,7 @@ def _all_calls_match(pattern: re.Pattern[str], op: ops.Foreign) -> bool:
 def _is_product(node: Node) -> bool:
     if isinstance(node.op, ops.Foreign):
         return _all_calls_match(_PRODUCTS, node.op)
-    return isinstance(node.op, ops.Conv | ops.Deconv)
+    return isinstance(node.op, ops.Conv | ops.Deconv | ops.Project)
 
 
 def _may_narrow(node: Node) -> bool:
