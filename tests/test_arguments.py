@@ -7,7 +7,7 @@ from support import CPU, Net, compiled, eager, error, picture
 from torch import nn
 
 import fastseg
-from fastseg import FallbackWarning, InputError, network
+from fastseg import FallbackWarning, InputError
 
 
 class Fusion(nn.Module):
@@ -46,7 +46,7 @@ def test_one_trace_serves_other_sizes_of_a_list_of_inputs(monkeypatch):
     )
     maps = [torch.randn(1, 2, 8, 9), torch.randn(1, 1, 2, 2), torch.randn(1, 3, 4, 4)]  # one is not read
     fast = fastseg.compile(model, (maps,), device="cpu", strict=True)
-    monkeypatch.setattr(network, "trace", None)
+    monkeypatch.setattr("fastseg.trace.trace", None)
     maps = [torch.randn(3, 2, 11, 5), torch.randn(3, 1, 7, 2), torch.randn(3, 3, 2, 3)]
     assert error(fast(maps), model(maps).detach()) < 1e-5
     assert "conv 1x1, add skip (nearest resize)" in fast.explain(maps)

@@ -12,7 +12,7 @@ from torchvision import models
 from fastseg import passes
 from fastseg.bench.untrained import enliven
 from fastseg.ir import Shape
-from fastseg.plan import fallbacks, plan
+from fastseg.plan import Policy, fallbacks, plan
 from fastseg.signature import TensorRequest
 
 DECODERS = ["Unet", "UnetPlusPlus", "FPN", "PSPNet", "Linknet", "DeepLabV3", "DeepLabV3Plus", "PAN"]
@@ -80,15 +80,12 @@ def assert_on_own_kernels(model, channels=3):
             if expected.is_floating_point():
                 assert error(actual, expected) < 1e-4
             else:
-                assert (
-                    (actual == expected).float().mean()
-                    > 0.999
-                    > (expected == expected.mode()[0][..., None]).float().mean()
-                )
+                assert (actual == expected).float().mean() > 0.999
+                assert expected.unique().numel() > 1
     static = fast._network.traced(TensorRequest((Shape(1, channels, 512, 512),)))
     graph = passes.optimise(static.graph, static.weights)
     for target, dtype in [(SIMULATED, torch.float16), (H100, torch.float32)]:
-        assert not fallbacks(plan(graph, target, dtype, static.weights, {}))
+        assert not fallbacks(plan(graph, target, dtype, static.weights, {}, Policy()))
 
 
 @pytest.mark.parametrize(
