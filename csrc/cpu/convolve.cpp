@@ -3,11 +3,15 @@
 #include <atomic>
 #include <cstdlib>
 #include <new>
+#include <vector>
 
 #include "job.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
+#endif
+#ifdef _OPENMP
+#include <omp.h>
 #endif
 #ifdef __linux__
 #include <sys/mman.h>
@@ -52,6 +56,22 @@ struct WithoutDenormals {
 #endif
 };
 
+// Some consecutive shares, in a cache line of their own.
+struct alignas(64) Part {
+  std::atomic<int> next;
+  int end;
+
+  bool waits() const { return next < end; }
+};
+
+int thread_number() {
+#ifdef _OPENMP
+  return omp_get_thread_num();
+#else
+  return 0;
+#endif
+}
+
 }  // namespace
 
 const Kernels* const* supported_kernels() {
@@ -73,21 +93,22 @@ const Kernels* const* supported_kernels() {
 void convolve(const Kernels& kernels, const Convolution& job, int threads) {
   const int shares = kernels.shares(job);
   const size_t bytes = kernels.scratch_bytes(job);
-  std::atomic<int> next{0};
-  // Always the whole team, because OpenMP ends the threads that a smaller one leaves out.
+  // Each thread starts on its own part of the image, which it also wrote in the layer before. Then it helps the others.
+  std::vector<Part> parts(threads);
+  for (int64_t i = 0; i < threads; ++i) parts[i].next = shares * i / threads, parts[i].end = shares * (i + 1) / threads;
+    // Always the whole team, because OpenMP ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(threads) if (shares > 1)
   {
     static thread_local Workspace workspace;
     [[maybe_unused]] const WithoutDenormals mode;
-    char* scratch = next < shares ? workspace.reserve(bytes) : nullptr;
-    // Neighbouring shares have inputs in common, so a thread takes a run of them, and shorter runs towards the end.
-    for (int first = next; scratch && first < shares; first = next) {
-      const int end = first + most((shares - first) / (3 * threads), 1);
-      if (next.compare_exchange_weak(first, end))
-        for (int share = first; share < end; ++share) kernels.run(job, share, scratch);
+    for (int i = 0; i < threads; ++i) {
+      Part& part = parts[(thread_number() + i) % threads];
+      if (char* scratch = part.waits() ? workspace.reserve(bytes) : nullptr)
+        for (int share = part.next++; share < part.end; share = part.next++) kernels.run(job, share, scratch);
     }
   }
-  if (next < shares) throw std::bad_alloc();
+  for (const Part& part : parts)
+    if (part.waits()) throw std::bad_alloc();
 }
 
 }  // namespace fastseg::cpu
