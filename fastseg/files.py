@@ -15,9 +15,8 @@ class Draft:
     def __init__(self, final: Path) -> None:
         self._name, self._final = final, Path(os.path.realpath(final))
         self.path = self._final.parent / f".fastseg-{secrets.token_hex(4)}.partial"
+        check_replaceable(final)
         with reporting(final):
-            if final.exists() and not (final.is_file() and os.access(final, os.W_OK)):
-                raise unwritable(final, "it is read-only" if final.is_file() else "it is not a file")
             self.path.touch(exist_ok=False)
 
     def publish(self) -> None:
@@ -29,6 +28,12 @@ class Draft:
         self.path.unlink(missing_ok=True)
 
 
+def check_replaceable(path: Path) -> None:
+    with reporting(path):
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise unwritable(path, "it is read-only" if path.is_file() else "it is not a file")
+
+
 def check_writable(path: Path) -> None:
     Draft(path).close()
 
@@ -37,6 +42,15 @@ def write(path: Path, content: bytes) -> None:
     with contextlib.closing(Draft(path)) as draft, reporting(path):
         draft.path.write_bytes(content)
         draft.publish()
+
+
+def identity(path: Path | str) -> tuple[int, int] | None:
+    """The same for a file and every link to it."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def make_folder_for(path: Path) -> None:

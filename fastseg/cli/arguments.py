@@ -108,7 +108,7 @@ def add_run(command: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="an image, a folder of images, a video, a camera's number or a URL",
+        help="an image, a video, a folder of them, a camera's number or a URL",
     )
     add = command.add_argument_group("outputs, in any combination (default: none)").add_argument
     add(
@@ -132,6 +132,9 @@ def add_run(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("large images").add_argument
     add("--tile", type=tile, metavar="N|HxW", help="run each frame as tiles of this size, and blend them")
     add("--overlap", type=int, metavar="N", help="pixels that neighbouring tiles share (default: 64)")
+    add = command.add_argument_group("a cluster, for files and folders (needs the `ray` extra)").add_argument
+    add("--ray", type=path, metavar="ADDRESS", help="HOST:PORT of a Ray cluster, auto, or local to start one")
+    add("--workers", type=count, metavar="N", help="default: one for each GPU, or else for every four CPUs")
     add = command.add_argument_group("reading, for each input").add_argument
     add("--frames", type=count, metavar="N", help="stop after this many results")
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this much of the input")

@@ -9,7 +9,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 
-from fastseg.cli.destinations import Destinations, Key
+from fastseg.cli.destinations import Key, Places
 from fastseg.cli.job import Job
 from fastseg.cli.summary import Summary
 from fastseg.errors import InputError
@@ -36,7 +36,7 @@ class Delivery:
         jobs: Sequence[Job],
         stream: Stream,
         args: Namespace,
-        destinations: Destinations,
+        destinations: Places,
         classes: Classes,
         stats: StatsWriter | None,
         window: Window | None,

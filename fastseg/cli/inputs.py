@@ -30,6 +30,10 @@ class Input:
         return os.path.isdir(self.source.name)
 
     @property
+    def is_pipe(self) -> bool:
+        return os.path.exists(self.source.name) and Path(self.source.name).is_fifo()
+
+    @property
     def label(self) -> str:
         """What its outputs are named for."""
         name = self.source.name
@@ -44,15 +48,19 @@ class Input:
         return self.source if self.images or self.kept else _source(self.given, args, gpu)
 
 
+def inputs_of(args: Namespace, gpu: int | None) -> list[Input]:
+    """Opens none."""
+    return [
+        Input(given, _source(given, args, gpu if len(args.inputs) == 1 else None)) for given in args.inputs
+    ]
+
+
 def checked_inputs(args: Namespace, gpu: int | None) -> list[Input]:
     """Files are closed again, since there may be thousands. A lone camera may serve only one connection."""
-    inputs, alone = (
-        [Input(given, _source(given, args, gpu if len(args.inputs) == 1 else None)) for given in args.inputs],
-        len(args.inputs) == 1,
-    )
+    inputs, alone = inputs_of(args, gpu), len(args.inputs) == 1
     for item in inputs:
         # One camera that is down must not hold up the others, and a pipe can be read only once.
-        if (item.source.live and not alone) or _is_pipe(item.source.name):
+        if (item.source.live and not alone) or item.is_pipe:
             continue
         try:
             item.kept = item.source.live
@@ -70,7 +78,3 @@ def checked_inputs(args: Namespace, gpu: int | None) -> list[Input]:
 def _source(given: str, args: Namespace, gpu: int | None) -> Source:
     several = len(args.inputs) > 1
     return source_of(given, timeout=args.timeout, reconnect=args.reconnect, patient=several, gpu=gpu)
-
-
-def _is_pipe(name: str) -> bool:
-    return os.path.exists(name) and Path(name).is_fifo()

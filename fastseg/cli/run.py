@@ -2,24 +2,26 @@
 
 import contextlib
 import logging
-import signal
 import sys
 import threading
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from fastseg.cli import archive
 from fastseg.cli.delivery import Delivery
 from fastseg.cli.destinations import Destinations
-from fastseg.cli.inputs import Input, checked_inputs
+from fastseg.cli.inputs import Input, checked_inputs, inputs_of
 from fastseg.cli.job import Job
 from fastseg.cli.model import compiled_model
+from fastseg.cli.signals import noting_signals
 from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
+from fastseg.compiler import CompiledModel
 from fastseg.errors import InputError
 from fastseg.outputs.classes import Classes
 from fastseg.outputs.stats import StatsWriter
@@ -29,7 +31,6 @@ from fastseg.tiling import OVERLAP, tiling_of
 from fastseg.video.stream import Stream
 
 TICK_SECONDS = 1 / 30
-ECHO_SECONDS = 1.0  # `timeout` and other launchers deliver one signal twice
 log = logging.getLogger(__name__)
 
 
@@ -41,23 +42,22 @@ def main(args: Namespace) -> None:
             stack.callback(divert_at_exit)
 
         # All is checked first, because a model can take seconds to load.
-        tiles = _tiles(args)
+        reading = {"drop": args.drop, "max_fps": args.max_fps, "threshold": args.threshold, **_tiles(args)}
+        if archive.is_archive(inputs := inputs_of(args, None), args):
+            return archive.run(inputs, args, _model, reading, stats_place)
         window = stack.enter_context(contextlib.closing(Window())) if args.show else None
         gpu = Target.of(args.device or default_device()).device.index
         inputs = checked_inputs(args, gpu)
         stack.callback(inputs[0].source.close)
         readable = _readable(inputs)
         destinations = Destinations(inputs, args)
-        fast = compiled_model(args)
-        print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
+        fast = _model(args)
 
         classes = Classes(fast.classes)
         jobs = [Job(i, i.fresh_source(args, gpu), destinations.overlays.get((i, None))) for i in readable]
         sources = [job.source for job in jobs]
-        interrupted = stack.enter_context(_noting_signals())
-        stream = stack.enter_context(
-            fast.stream(sources, drop=args.drop, max_fps=args.max_fps, threshold=args.threshold, **tiles)
-        )
+        interrupted = stack.enter_context(noting_signals())
+        stream = stack.enter_context(fast.stream(sources, **reading))
         live = any(item.source.live for item in readable)
         stats = None if stats_place is None else StatsWriter(stats_place, classes, live)
         delivery = Delivery(jobs, stream, args, destinations, classes, stats, window)
@@ -83,6 +83,12 @@ def main(args: Namespace) -> None:
                 time.sleep(TICK_SECONDS)
         if failure := failure or next((item.error for item in inputs if item.error), None):
             raise failure
+
+
+def _model(args: Namespace) -> CompiledModel:
+    fast = compiled_model(args)
+    print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
+    return fast
 
 
 def _tiles(args: Namespace) -> dict[str, Any]:
@@ -127,26 +133,6 @@ def _in_background(work: Callable[[], Any]) -> Future[Any]:
 
     threading.Thread(target=run, name="fastseg run", daemon=True).start()
     return outcome
-
-
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[Callable[[], bool]]:
-    """The first Ctrl-C or kill is only noted, so that it tears no output. The second raises."""
-    noted: list[float] = []
-
-    def note(*_: object) -> None:
-        noted.append(time.monotonic())
-        if noted[-1] - noted[0] > ECHO_SECONDS:
-            raise KeyboardInterrupt
-
-    endings = [s for s in signal.Signals if signal.getsignal(s) is signal.default_int_handler]
-    for ending in endings:
-        signal.signal(ending, note)
-    try:
-        yield lambda: bool(noted)
-    finally:
-        for ending in endings:
-            signal.signal(ending, signal.default_int_handler)
 
 
 def _unraised_failure(jobs: Sequence[Job]) -> InputError | None:

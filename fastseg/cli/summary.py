@@ -9,7 +9,7 @@ class Summary:
     def __init__(self) -> None:
         self.frames = 0
         self._latencies = Counter[float]()  # to three digits, so that they do not grow with the frames
-        self._start = 0.0
+        self._start = self._latest = 0.0
 
     def add(self, latency: float) -> None:
         """The first frames wait for the model to be built, which counts only if there is no other frame."""
@@ -19,8 +19,15 @@ class Summary:
             latency = min(latency, time.perf_counter() - self._start)
         if self.frames == 1:
             self._latencies.clear()
-        self.frames += 1
+        self.frames, self._latest = self.frames + 1, time.perf_counter()
         self._latencies[float(f"{latency:.3g}")] += 1
+
+    def include(self, other: "Summary") -> None:
+        """Another machine may have made it, so the time counts from when the first one arrives."""
+        if not self.frames:
+            self._start = time.perf_counter() - (other._latest - other._start)
+        self.frames += other.frames
+        self._latencies.update(other._latencies)
 
     def line(self, device: object, dropped: int, written: list[str]) -> str:
         parts = [f"{self.frames} frames"]

@@ -16,6 +16,13 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bm
 FORMATS |= {".tif": "TIFF", ".tiff": "TIFF"}
 
 
+def overlay_suffix(image: str | None) -> str:
+    """For an image's path, or None for a video."""
+    if image is None:
+        return ".mp4"
+    return Path(image).suffix if Path(image).suffix.lower() in FORMATS else ".png"
+
+
 def write_picture(path: Path, picture: Image.Image) -> None:
     content, kind = io.BytesIO(), FORMATS[path.suffix.lower()]
     options = {"PNG": {"compress_level": 1}, "JPEG": {"quality": 95}, "WEBP": {"quality": 95}}.get(kind, {})

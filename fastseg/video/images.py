@@ -45,7 +45,7 @@ class Images(Source):
         try:
             if path.is_dir():
                 shown = (entry for entry in path.iterdir() if not entry.name.startswith("."))
-                self.paths = sorted((f for f in shown if is_image(f) and f.is_file()), key=_natural_order)
+                self.paths = sorted((f for f in shown if is_image(f) and f.is_file()), key=natural_order)
             else:
                 path.open("rb").close()
                 self.paths = [path]
@@ -64,7 +64,7 @@ class Images(Source):
             yield Picture(path, float(index / self.rate), str(path))
 
 
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
+def natural_order(path: Path) -> tuple[list[str | int], str]:
     """frame2 comes before frame10."""
     parts = re.split(r"(\d+)", path.stem.casefold())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
