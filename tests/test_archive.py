@@ -269,7 +269,7 @@ def test_a_mount_point_keeps_its_records_inside(run, monkeypatch):
         ("in --masks in/one.jpg/x", "not a folder"),
         ("in -o out.mp4", "need a folder"),
         ("in --stats in/one.mp4", "it is the input"),
-        ("in --stats in/day", "it is the input"),
+        ("in --stats in/day", "it is not a file"),
         ("in --masks out --stats out", "two outputs"),
         ("in --workers 2", "needs --ray"),
         ("in --ray local --drop", "neither --show nor --drop"),

@@ -40,7 +40,7 @@ class Ledger:
 
     def is_output(self, path: Path) -> bool:
         """Of this run or an earlier one, which may lie among the inputs. Ask of a folder before its files."""
-        if str(path) in self._made or path in self._places.values():
+        if str(path) in self._made or any(path == store.folder for store in self.stores.values()):
             return True
         if os.path.isdir(path):
             self._made.update(Store(path, state_of(path)).paths())
