@@ -27,6 +27,7 @@ from fastseg.cli.summary import Summary
 from fastseg.cli.worker import Worker
 from fastseg.compiler import CompiledModel
 from fastseg.errors import InputError
+from fastseg.network import ModuleNetwork
 from fastseg.outputs.names import distinct
 from fastseg.video.pipeline import FILES_AT_ONCE
 from fastseg.video.source import DEFAULT_RATE
@@ -147,6 +148,7 @@ def _crew(worker: Worker, paths: Sequence[str | Path], stack: contextlib.ExitSta
 
 
 def _settings(fast: CompiledModel, args: Namespace, device: str) -> str:
-    model = getattr(fast._network, "model", Path(args.model))  # a saved model has no module
+    network = fast._network
+    model = network.model if isinstance(network, ModuleNetwork) else Path(args.model)
     options = sorted((k, v) for k, v in vars(args).items() if k not in NO_BEARING and v is not None)
     return fingerprint(model, options, device, fast.preprocess, fast.classes, list(map(tuple, fast.palette)))
