@@ -17,6 +17,7 @@ from archives import OUTPUTS, add, model, results
 
 import fastseg
 from fastseg.archive import actors, cluster
+from fastseg.archive.listing import Item
 from fastseg.cli import main
 
 pytest.importorskip("ray", reason="needs the `ray` extra")
@@ -98,8 +99,15 @@ def test_an_address_that_is_no_cluster(run, capsys):
 
 
 def test_a_worker_that_cannot_see_the_files(tmp_path):
-    reply = actors._Actor().start(b"", 1, [str(tmp_path), "/no/such/folder"], ".")
-    assert re.search("cannot see /no/such/folder.*shared file system", str(reply.error))
+    actor = actors._Actor()
+    of_output = actor.start(b"", 1, [str(tmp_path), str(tmp_path / "drafts")], ".")
+    actor._work = lambda item: None
+    of_input = actor.work(Item(str(tmp_path / "in.mp4"), "in"))
+    of_input.check()  # it has gone here too, and so is only a broken file
+    for reply, name in ((of_output, "drafts"), (of_input, "in.mp4")):
+        (tmp_path / name).touch()
+        with pytest.raises(fastseg.FastsegError, match=f"cannot see .*{name}.*shared file system"):
+            reply.check()
 
 
 @pytest.mark.exhaustive

@@ -24,7 +24,9 @@ from videos import noise, read_video, write_video
 
 import fastseg
 from fastseg.cli import main
+from fastseg.cli.arguments import parser
 from fastseg.cli.delivery import Delivery
+from fastseg.cli.inputs import checked_inputs
 from fastseg.cli.summary import Summary
 from fastseg.outputs.background import Background
 from fastseg.outputs.names import distinct
@@ -179,6 +181,12 @@ def test_open_files_and_threads_do_not_grow_with_the_inputs(run, at_result):
     assert run(f"{' '.join(names)} -o out") == 0
     assert (np.ptp(held, axis=0) < 20).all()
     assert [len(read_video(f"out/{name}")) for name in names] == [5] * 40
+
+
+def test_checked_inputs_hold_no_decoders(run):
+    write_beep("loud.mp4", "aac", with_video=True)
+    inputs = checked_inputs(parser().parse_args(["run", "loud.mp4", "loud.mp4"]), None)
+    assert [(item.error, item.source.audio) for item in inputs] == [(None, None)] * 2
 
 
 @pytest.mark.parametrize(

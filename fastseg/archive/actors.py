@@ -54,7 +54,7 @@ class Shares(NamedTuple):
 
 
 class Actors:
-    """`work` is pickled once. `paths` are what each worker must be able to see."""
+    """`work` is pickled once. `paths` are the folders that each worker writes to."""
 
     def __init__(self, ray: Any, shares: Shares, work: Callable[[Item], Outcome], paths: list[str]) -> None:
         self.size = shares.workers
@@ -86,8 +86,7 @@ class Actors:
                     if message not in self._said:
                         self._said.add(message)
                         log.warning("%s", message)
-                if reply.error:
-                    raise reply.error
+                reply.check()
                 answer.set_result(reply.value)
             except BaseException as error:
                 if isinstance(error, self._ray.exceptions.RayError) and not isinstance(error, self.deaths):
@@ -102,17 +101,26 @@ class _Reply:
     def __init__(self) -> None:
         self.value: Any = None
         self.error: FastsegError | None = None
+        self.unseen: str | None = None  # a path that does not exist on the worker
         self.warnings: list[str] = []
+
+    def check(self) -> None:
+        """On the driver."""
+        if self.unseen and os.path.exists(self.unseen):
+            raise InputError(
+                f"a Ray worker cannot see {self.unseen}; the inputs and outputs must be on a shared file "
+                "system, at the same paths on every machine"
+            )
+        if self.error:
+            raise self.error
 
 
 class _Actor:
     def start(self, work: bytes, threads: int, paths: list[str], folder: str) -> _Reply:
         with _replying() as reply:
-            if missing := next((path for path in paths if not os.path.exists(path)), None):
-                raise InputError(
-                    f"a Ray worker cannot see {missing}; the inputs and outputs must be on a "
-                    "shared file system, at the same paths on every machine"
-                )
+            reply.unseen = next((path for path in paths if not os.path.exists(path)), None)
+            if reply.unseen:
+                return reply
             torch.set_num_threads(threads)
             sys.path.insert(0, folder)  # where `module:callable` was found
             try:
@@ -126,6 +134,7 @@ class _Actor:
 
     def work(self, item: Item) -> _Reply:
         with _replying() as reply:
+            reply.unseen = None if os.path.exists(item.path) else item.path
             reply.value = self._work(item)
         return reply
 

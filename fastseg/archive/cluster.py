@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -55,7 +56,8 @@ def connected(address: str) -> Iterator[Any]:
                 raise InputError(f"cannot {what}: {one_line(error)}") from error
             finally:
                 signal.signal(signal.SIGTERM, on_kill)  # Ray puts its own handler there
-            yield ray
+            with contextlib.redirect_stdout(sys.stderr):  # where Ray says why a worker died
+                yield ray
         finally:
             ray.shutdown()
 

@@ -18,22 +18,19 @@ from fastseg.video.source import DEFAULT_RATE
 class Lines:
     """In the order of the inputs, whichever run or worker made them. A file appears at `finish`."""
 
-    def __init__(self, place: Path | int, store: Store, items: Sequence[Item]) -> None:
+    def __init__(self, place: Path | int, store: Store, items: Sequence[Item], to_do: Sequence[Item]) -> None:
         self._place, self._store = place, store
         self._name = place if isinstance(place, Path) else "to standard output"
         self._waiting = deque(items)
-        self._settled: dict[Item, bool] = {}
+        self._settled = {item: not item.error for item in set(items).difference(to_do)}
         self._draft = store.drafts / "all.jsonl"
         with files.reporting(self._name):
             self._file = open(self._draft if isinstance(place, Path) else os.dup(place), "w")  # noqa: SIM115
+        self._catch_up()
 
     def settle(self, item: Item, done: bool) -> None:
         self._settled[item] = done
-        with files.reporting(self._name):
-            while self._waiting and self._waiting[0] in self._settled:
-                if self._settled.pop(first := self._waiting.popleft()):
-                    self._copy(first)
-            self._file.flush()
+        self._catch_up()
 
     def finish(self) -> None:
         with files.reporting(self._name):
@@ -44,6 +41,13 @@ class Lines:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
+
+    def _catch_up(self) -> None:
+        with files.reporting(self._name):
+            while self._waiting and self._waiting[0] in self._settled:
+                if self._settled.pop(first := self._waiting.popleft()):
+                    self._copy(first)
+            self._file.flush()
 
     def _copy(self, item: Item) -> None:
         whereabouts = _whereabouts(item)

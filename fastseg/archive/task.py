@@ -15,7 +15,7 @@ Kind: TypeAlias = Literal["output", "masks", "stats"]  # as the command's flags 
 class Outcome:
     error: str | None = None
     drafts: dict[Kind, dict[Product, Path]] = field(default_factory=dict)
-    summary: Any = None
+    summary: Any = None  # of its frames, for the command's closing line
     dropped: int = 0
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from fastseg.cli.delivery import ROUNDING
 from fastseg.cli.destinations import check_folders
 from fastseg.cli.inputs import Input
 from fastseg.cli.signals import noting_signals
-from fastseg.cli.summary import Summary
+from fastseg.cli.tally import Tally
 from fastseg.cli.worker import Worker
 from fastseg.compiler import CompiledModel
 from fastseg.errors import InputError
@@ -35,7 +34,6 @@ from fastseg.video.source import DEFAULT_RATE
 # Any other argument is taken to change the results. The model counts by its contents.
 NO_BEARING = {"inputs", "output", "masks", "stats", "ray", "workers", "timeout", "reconnect", "drop"}
 NO_BEARING |= {"model", "weights", "device", "strict", "tune"}
-MOST_NAMED = 5  # failures in the last line
 log = logging.getLogger(__name__)
 
 
@@ -70,46 +68,27 @@ def run(
         ledger.open()
 
         worker = Worker(fast, args, reading, {kind: store.drafts for kind, store in ledger.stores.items()})
-        seen = [item.source.name for item in inputs if os.path.exists(item.source.name)]
-        crew, device, where = _crew(worker, [*seen, *worker.folders.values()], stack)
+        crew, device, where = _crew(worker, stack)
         to_do = ledger.to_do(items, _settings(fast, args, device))
-        failures = {item: item.error for item in items if item.error}
-        lines = None
+        tally, lines = Tally(items, to_do), None
         if stats_place is not None:
-            lines = stack.enter_context(contextlib.closing(Lines(stats_place, ledger.stores["stats"], items)))
-            for item in set(items) - set(to_do):
-                lines.settle(item, item not in failures)
+            lines = Lines(stats_place, ledger.stores["stats"], items, to_do)
+            stack.callback(lines.close)
 
-        summary, skipped = Summary(), len(items) - len(to_do) - len(failures)
-        done = dropped = 0
         interrupted = stack.enter_context(noting_signals())
         with tqdm(total=len(to_do), unit="file", leave=False, disable=None) as progress:
             for item, outcome in outcomes(crew, to_do, lambda: not interrupted()):
-                if outcome.error:
-                    failures[item] = outcome.error
-                else:
+                if not outcome.error:
                     ledger.publish(item, outcome)
-                    summary.include(outcome.summary)
-                    done, dropped = done + 1, dropped + outcome.dropped
                 if lines:
-                    lines.settle(item, not outcome.error)
+                    lines.settle(item, done=not outcome.error)
+                tally.add(item, outcome)
                 progress.update()
-        left = len(items) - done - skipped - len(failures)
-        if lines and not left and (done or skipped):
+        if lines and not tally.left and (tally.done or tally.skipped):
             lines.finish()
-
-        written = [name for name in names.values() if name != "-" and done and not left]
-        print(summary.line(where, dropped, written))
-        counts = f"{done} done, {skipped} skipped, {len(failures)} failed" + f", {left} left" * bool(left)
-        print(f"{len(items)} files: {counts}", flush=True)
-        failed = [item for item in items if item in failures]
-        for item in failed:
-            print(f"failed: {failures[item]}", file=sys.stderr)
-    if left:
-        raise KeyboardInterrupt
-    if failed:
-        named = ", ".join(item.path for item in failed[:MOST_NAMED]) + ", ..." * (len(failed) > MOST_NAMED)
-        raise InputError(f"{len(failed)} of {len(items)} files failed: {named}")
+        closing = tally.lines(where, [name for name in names.values() if name != "-"])
+    print(closing, flush=True)
+    tally.conclude()
 
 
 def _items(inputs: Sequence[Input], args: Namespace, ledger: Ledger) -> list[Item]:
@@ -133,7 +112,7 @@ def _items(inputs: Sequence[Input], args: Namespace, ledger: Ledger) -> list[Ite
     return items
 
 
-def _crew(worker: Worker, paths: Sequence[str | Path], stack: contextlib.ExitStack) -> tuple[Crew, str, str]:
+def _crew(worker: Worker, stack: contextlib.ExitStack) -> tuple[Crew, str, str]:
     """Also the kind of its device, and where it is for the summary."""
     args = worker.args
     if not args.ray:
@@ -143,7 +122,7 @@ def _crew(worker: Worker, paths: Sequence[str | Path], stack: contextlib.ExitSta
         return threads, worker.fast.device.type, str(worker.fast.target)
     ray = stack.enter_context(cluster.connected(args.ray))
     shares = Shares.of([n["Resources"] for n in ray.nodes() if n["Alive"]], args.device, args.workers)
-    actors = Actors(ray, shares, worker, [os.path.abspath(path) for path in paths])
+    actors = Actors(ray, shares, worker, [str(folder) for folder in worker.folders.values()])
     return actors, shares.device, f"{shares.device} ({shares.workers} Ray worker{'s' * (shares.workers > 1)})"
 
 

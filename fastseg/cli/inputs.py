@@ -66,6 +66,8 @@ def checked_inputs(args: Namespace, gpu: int | None) -> list[Input]:
             item.kept = item.source.live
             with contextlib.nullcontext() if item.kept else contextlib.closing(item.source):
                 item.source.open()
+            if not item.kept:
+                item.source.audio = None  # it holds on to its closed file's decoders
             if alone and item.images and not item.is_folder and args.tile:  # too slow to decode twice
                 check_header(item.images[0], Intake(large=True))
             elif alone and item.images and not item.is_folder:

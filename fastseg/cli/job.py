@@ -31,12 +31,12 @@ class Job:
         return self.source.state == "failed" and not self.source.live and not self.limited
 
     def is_over(self, stream: Stream, place: int) -> bool:
-        """Whether no more results will count. `status` comes last, since it lists every input."""
+        """Whether no more results will count."""
         if self.limited:
             return True
         if self.source.state not in OVER:
             return False
-        status = stream.status[place]
+        status = stream.status_of(place)
         return status.state in OVER and self.frames >= status.frames
 
     def write(self, result: Result) -> None:

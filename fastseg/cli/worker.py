@@ -51,9 +51,10 @@ class Worker:
         with contextlib.closing(delivery), stream:
             if not (failure := self._deliver(item, stream, delivery)):
                 delivery.finish(interrupted=False)
+            dropped = stream.status_of(0).dropped  # before closing drops what was read ahead
         if failure:
             return drafts.abandon(failure)
-        return Outcome(None, drafts.measured(), delivery.summary, stream.status[0].dropped)
+        return Outcome(None, drafts.measured(), delivery.summary, dropped)
 
     def _deliver(self, item: Item, stream: Stream, delivery: Delivery) -> Outcome | None:
         while not self.stopped:
@@ -63,7 +64,7 @@ class Worker:
                 if isinstance(error, FastsegError) and not isinstance(error, InputError):
                     raise
                 # A stream warns of an image that it skips.
-                return _failure(item, error, warn=not (item.is_image and stream.status[0].dropped))
+                return _failure(item, error, warn=not (item.is_image and stream.status_of(0).dropped))
             if result is None or not delivery.take(result) or delivery.summary.frames == self.args.frames:
                 return None
         return Outcome("the run was stopped")

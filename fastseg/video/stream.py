@@ -30,6 +30,9 @@ class Stream:
         """Of each source, in the order that they were given."""
         return [feed.status for feed in self._pipeline.feeds]
 
+    def status_of(self, place: int) -> Status:
+        return self._pipeline.feeds[place].status
+
     def close(self) -> None:
         """Any thread may call this. It ends the iteration."""
         self._close()
