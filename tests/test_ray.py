@@ -28,7 +28,7 @@ import psutil  # Ray brings its own
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(fastseg.__file__).parent.parent))
-    monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps a token there
+    monkeypatch.setenv("HOME", str(tmp_path.parent))  # Ray keeps a token there, and reads it once
     fastseg.compile(model()).save("tiny.fastseg")  # so that no worker has to trace
     for index in range(6):
         add(f"in/day{index % 2}/{index}.mp4", index)
