@@ -14,7 +14,7 @@ from fastseg.errors import (
 
 if TYPE_CHECKING:
     from fastseg import models
-    from fastseg.compiler import CompiledModel, compile
+    from fastseg.compiler import CompiledModel, compile, load
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
     from fastseg.video.result import Result
@@ -31,6 +31,7 @@ __all__ = [
     "Result",
     "UnsupportedError",
     "compile",
+    "load",
     "models",
     "overlay",
 ]
@@ -39,6 +40,7 @@ __all__ = [
 _MODULES = {
     "CompiledModel": "compiler",
     "compile": "compiler",
+    "load": "compiler",
     "overlay": "painting",
     "Preprocess": "preprocess",
     "Result": "video.result",

@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -73,12 +74,20 @@ class Preprocess:
             self.scale == BYTE_SCALE or (self.scale == 1 and largest <= 255)
         )
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The fields that were set on purpose. A copy of a default would no longer count as the default."""
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not f.default}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self.given), ()
+
     def for_model_that_normalises(self, full_scale: float) -> "Preprocess":
         """The defaults give way to a model that normalises pixels from 0 to `full_scale` itself."""
         if self.mean is not IMAGENET_MEAN or self.std is not IMAGENET_STD:
             return self
-        scale = 1.0 if full_scale == 255 and self.scale is BYTE_SCALE else self.scale
-        return replace(self, mean=0.0, std=1.0, scale=scale)
+        # The default scale stays, because it alone knows the range of 16-bit pixels.
+        return replace(self, mean=0.0, std=1 / full_scale if self.scale is BYTE_SCALE else 1.0)
 
     def op(self, size: Pair, channels: int, dtype: torch.dtype, order: str) -> ops.Normalise:
         """For frames of this type and channel order."""
