@@ -15,6 +15,7 @@ from fastseg.errors import (
 if TYPE_CHECKING:
     from fastseg import models
     from fastseg.compiler import CompiledModel, compile, load
+    from fastseg.evaluation import evaluate
     from fastseg.painting import overlay
     from fastseg.preprocess import Preprocess
     from fastseg.video.result import Result
@@ -31,6 +32,7 @@ __all__ = [
     "Result",
     "UnsupportedError",
     "compile",
+    "evaluate",
     "load",
     "models",
     "overlay",
@@ -40,6 +42,7 @@ __all__ = [
 _MODULES = {
     "CompiledModel": "compiler",
     "compile": "compiler",
+    "evaluate": "evaluation",
     "load": "compiler",
     "overlay": "painting",
     "Preprocess": "preprocess",

@@ -18,7 +18,7 @@ from fastseg.cli.delivery import Delivery
 from fastseg.cli.destinations import Destinations
 from fastseg.cli.inputs import Input, checked_inputs, inputs_of
 from fastseg.cli.job import Job
-from fastseg.cli.model import compiled_model
+from fastseg.cli.model import compiled_model, tiling
 from fastseg.cli.signals import noting_signals
 from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
 from fastseg.compiler import CompiledModel
@@ -27,7 +27,6 @@ from fastseg.outputs.classes import Classes
 from fastseg.outputs.stats import StatsWriter
 from fastseg.outputs.window import Window
 from fastseg.target import Target, default_device
-from fastseg.tiling import OVERLAP, tiling_of
 from fastseg.video.stream import Stream
 
 TICK_SECONDS = 1 / 30
@@ -42,7 +41,8 @@ def main(args: Namespace) -> None:
             stack.callback(divert_at_exit)
 
         # All is checked first, because a model can take seconds to load.
-        reading = {"drop": args.drop, "max_fps": args.max_fps, "threshold": args.threshold, **_tiles(args)}
+        tiles = asked._asdict() if (asked := tiling(args)) else {}
+        reading = {"drop": args.drop, "max_fps": args.max_fps, "threshold": args.threshold, **tiles}
         if archive.is_archive(inputs := inputs_of(args, None), args):
             return archive.run(inputs, args, _model, reading, stats_place)
         window = stack.enter_context(contextlib.closing(Window())) if args.show else None
@@ -89,13 +89,6 @@ def _model(args: Namespace) -> CompiledModel:
     fast = compiled_model(args)
     print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
     return fast
-
-
-def _tiles(args: Namespace) -> dict[str, Any]:
-    if args.tile is None and args.overlap is not None:
-        raise InputError("--overlap needs --tile")
-    tiling = tiling_of(args.tile, OVERLAP if args.overlap is None else args.overlap)
-    return tiling._asdict() if tiling else {}
 
 
 def _readable(inputs: Sequence[Input]) -> list[Input]:
