@@ -20,7 +20,7 @@ def fingerprint(model: nn.Module | Path, *settings: Any) -> str:
     """Of a module or a model's file, and of settings that their `repr` describes."""
     digest = hashlib.sha256(repr(settings).encode())
     for part in [_contents(model)] if isinstance(model, Path) else _parts(model):
-        digest.update(part if isinstance(part, np.ndarray) else repr(part).encode())
+        digest.update(part.data if isinstance(part, np.ndarray) else repr(part).encode())
     return digest.hexdigest()[:20]
 
 

@@ -24,7 +24,9 @@ class Ledger:
             kind: Path(os.path.realpath(name)) for kind, name in names.items() if _is_path(kind, name)
         }
         folders = {place: Store(place, state_of(place)) for k, place in self._places.items() if k != "stats"}
-        self.stores = {kind: folders[place] for kind, place in self._places.items() if kind != "stats"}
+        self.stores: dict[Kind, Store] = {
+            kind: folders[place] for kind, place in self._places.items() if kind != "stats"
+        }
         if "stats" in names:  # each input's lines are a product, in a folder of our own
             if "stats" in self._places:
                 state = state_beside(self._places["stats"])
