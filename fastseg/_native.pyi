@@ -199,8 +199,9 @@ class Finish:
         height: int,
         width: int,
         skip: bool,
+        relu_first: bool,
         in_registers: bool,
-        relu: bool,
+        by_tma: bool,
         pool: Pool,
         out: Image,
         row_stride: int,
@@ -239,3 +240,56 @@ def limit_vectors(bits: int, /) -> None: ...
 def run_on_gpu(job: _Job, device: int, stream: int, dependent: bool, /) -> None: ...
 def convolve_on_hopper(job: ConvJob, device: int, stream: int, /) -> None: ...
 def gpu_problem(device: int, /) -> str: ...
+
+class cpu:  # a submodule
+    class Method:
+        __members__: ClassVar[dict[str, cpu.Method]]
+
+    class Slide:
+        def __init__(self, taps: int, stride: int, padding: int, dilation: int, /) -> None: ...
+
+    class Term:
+        def __init__(
+            self, x: Image, down: cpu.Slide, across: cpu.Slide, depth: int, group_step: int, /
+        ) -> None: ...
+
+    class Filters:
+        def __init__(self, weights: int, bias: int, groups: int, channels: int, /) -> None: ...
+
+    class Axis:
+        def __init__(self, size: int, pool: cpu.Slide, phases: int, padding: int, patch: int, /) -> None: ...
+
+    class Result:
+        def __init__(
+            self, out: Image, row_stride: int, image_stride: int, skip: Image, low: float, high: float, /
+        ) -> None: ...
+
+    class Share:
+        def __init__(self, patches: int, panels: int, slab: int, /) -> None: ...
+
+    class Job:
+        def __init__(
+            self,
+            method: cpu.Method,
+            fold: int,
+            term: cpu.Term,
+            shortcut: cpu.Term | None,
+            filters: cpu.Filters,
+            rows: cpu.Axis,
+            columns: cpu.Axis,
+            result: cpu.Result,
+            steps: list[Step],
+            share: cpu.Share,
+            /,
+        ) -> None: ...
+        def __bytes__(self) -> bytes: ...
+
+    class Kernels:
+        name: str
+        lanes: int
+        panel: int
+        def scratch_bytes(self, job: cpu.Job, /) -> int: ...
+        def convolve(self, job: cpu.Job, threads: int, /) -> None: ...
+
+    @staticmethod
+    def supported_kernels() -> list[cpu.Kernels]: ...

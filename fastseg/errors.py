@@ -22,10 +22,21 @@ class UnsupportedError(FastsegError):
 
 
 class FallbackWarning(UserWarning):
-    """Part or all of a model runs in PyTorch."""
+    """Part or all of a model runs in TensorRT or PyTorch."""
+
+
+def root_cause(error: BaseException) -> str:
+    """torch's compilers and exporters wrap the cause in pages of advice."""
+    cause = getattr(error, "inner_exception", error.__cause__)
+    return root_cause(cause) if cause and not isinstance(error, UnsupportedError) else one_line(error)
 
 
 def one_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].strip()[:300] if lines else type(error).__name__
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -5,8 +5,10 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from fastseg.errors import OutputError, one_line
+from fastseg import __version__
+from fastseg.errors import InputError, OutputError, one_line
 
 
 class Draft:
@@ -32,6 +34,10 @@ def check_replaceable(path: Path) -> None:
     with reporting(path):
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise unwritable(path, "it is read-only" if path.is_file() else "it is not a file")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastseg" / __version__
 
 
 def check_writable(path: Path) -> None:
@@ -69,3 +75,9 @@ def reporting(name: Path | str, *library_errors: type[Exception]) -> Iterator[No
 
 def unwritable(name: Path | str, cause: str) -> OutputError:
     return OutputError(f"cannot write {name}: {cause}")
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path must be a string or a Path, not {type(path).__name__}")
+    return Path(path)

@@ -1,29 +1,50 @@
 """What each op means, in plain FP32 torch on N x C x H x W tensors: the oracle for passes and kernels."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastseg import foreign
 from fastseg.ir import Graph, Node, Pair, Shape, Step, Yuv, ops
-
-
-def run(graph: Graph, *inputs: Tensor) -> list[Tensor]:
-    values = {node: inputs[index] for index, node in graph.inputs.items()}
-    for node in graph.nodes:
-        if node not in values:
-            values[node] = evaluate(node, values)
-    return [values[output] for output in graph.outputs]
 
 
 def evaluate(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
     y = apply(node.op, [values[x] for x in node.inputs], node.unpooled)
     for step in node.epilogue:
         y = apply(step.op, [y, operand(step, values, node.unpooled)] if step.operand else [y], node.unpooled)
-    return pool(node, y)
+    y = pool(node, y)
+    return y if node.scale is None else levels(y, node.scale) * node.scale
+
+
+def levels(y: Tensor, scale: float) -> Tensor:
+    """What INT8 holds of a value, still as floats. Ties go to the even level."""
+    return (y * (1 / scale)).round_().clamp_(-127, 127)
+
+
+def run(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = evaluate) -> list[Tensor]:
+    """Each value is freed after its last use."""
+    values: dict[Node, Tensor] = {}
+    results: dict[Node, list[Tensor]] = {}
+    unread = graph.readers
+    for node in graph.nodes:
+        match node.op:
+            case ops.Input(index=index):
+                values[node] = inputs[index]
+            case ops.Region(inner):
+                results[node] = run(inner, *(values[x] for x in node.inputs))
+                values[node] = results[node][0]
+            case ops.Result(index):
+                values[node] = results[node.inputs[0]][index]
+            case _:
+                values[node] = compute(node, values)
+        for source in node.sources:
+            unread[source] -= 1
+            if not unread[source]:
+                del values[source]
+    return [values[output] for output in graph.outputs]
 
 
 def operand(step: Step, values: Mapping[Node, Tensor], shape: Shape) -> Tensor:
@@ -74,8 +95,11 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             return getattr(x, kind)(1)
         case ops.Mean(), [x]:
             return x.mean((2, 3), keepdim=True)
-        case ops.Gate(weight, bias), [x]:
-            return _convolve(x.mean((2, 3), keepdim=True), weight, bias)
+        case ops.Gate(weight, bias, excite), [x]:
+            y = _convolve(x.mean((2, 3), keepdim=True), weight, bias)
+            return apply(excite[1], [apply(excite[0], [y], shape)], shape) if excite else y
+        case ops.Project(conv), [x, gate]:
+            return apply(conv, [x * gate], shape)
         case ops.Resize(), [x]:
             return _window(_resize(x, op), op.origin, shape.hw)
         case ops.Crop(origin), [x]:
@@ -117,7 +141,7 @@ def apply(op: ops.Op, inputs: list[Tensor], shape: Shape) -> Tensor:
             scores = mask_scores(op, x, shape)
             return (scores.argmax(1, keepdim=True) if threshold is None else scores > threshold).to(op.dtype)
         case ops.Foreign(), _:
-            return _foreign(op, inputs).reshape(shape)
+            return foreign.run(op, inputs).reshape(shape)
     raise AssertionError(f"{type(op).__name__} on {len(inputs)} inputs has no meaning")
 
 
@@ -220,22 +244,3 @@ def _normalise(frame: Tensor, op: ops.Normalise) -> Tensor:
     return torch.cat(
         [c * gain + offset for c, gain, offset in zip(channels, op.gain, op.offset, strict=True)], 1
     )
-
-
-def _foreign(op: ops.Foreign, inputs: list[Tensor]) -> Tensor:
-    results: list[Any] = []
-
-    def filled(value: Any) -> Any:
-        match value:
-            case ops.Argument(index, shape):
-                return inputs[index].contiguous().view(shape)
-            case ops.Earlier(index):
-                return results[index]
-        return [filled(item) for item in value] if isinstance(value, tuple) else value
-
-    for call in op.calls:
-        args = filled(call.args)
-        if hasattr(call.function, "_schema") and call.function._schema.is_mutable:
-            args[0] = args[0].clone()
-        results.append(call.function(*args, **{name: filled(value) for name, value in call.kwargs}))
-    return results[-1]

@@ -7,17 +7,20 @@ from fastseg.backends.layers import CpuLayerBackend, LayerBackend
 from fastseg.backends.native import NativeBackend
 from fastseg.backends.pyramid import PyramidBackend
 from fastseg.backends.pytorch import TorchBackend
+from fastseg.backends.tensorrt import Declined, TensorRtBackend
 
 __all__ = [
     "Backend",
     "Buffer",
     "CpuBackend",
     "CpuLayerBackend",
+    "Declined",
     "HopperBackend",
     "Launch",
     "LayerBackend",
     "Memory",
     "NativeBackend",
     "PyramidBackend",
+    "TensorRtBackend",
     "TorchBackend",
 ]

@@ -1,5 +1,6 @@
-"""Any node, through the reference: the fallback, and most of the CPU backend."""
+"""Any node or region, through the reference: the last resort, and FP16 on a CPU."""
 
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -7,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fastseg import reference
-from fastseg.backends.base import Backend, Launch, Memory
+from fastseg.backends.base import Backend, Buffer, Launch, Memory
 from fastseg.ir import Graph, Node, ops
 
 
 class TorchBackend(Backend):
-    """Computes in FP32. With FP16 it rounds weights and results where the GPU kernels do."""
+    """Computes in FP32. With FP16 it rounds the weights of convolutions, and what it stores."""
 
     name = "torch"
 
@@ -21,16 +22,21 @@ class TorchBackend(Backend):
 
     def build(self, node: Node, memory: Memory) -> Launch:
         moved = self.moved(node)
-        sources = {source: memory.buffers[source].nchw for source in node.sources}
-        out, overflow = memory.buffers[node], memory.overflow
-        result, spare = out.nchw, out.data[..., out.channels :]
+        sources = {source: memory.buffers[source] for source in node.sources}
+        outputs = memory.results or (memory.buffers[node],)
+        places = [(out, out.data[..., out.channels :]) for out in outputs]
 
         def launch() -> None:
-            result.copy_(reference.evaluate(moved, {source: x.float() for source, x in sources.items()}))
-            if spare.numel():
-                spare.zero_()
-            if overflow is not None and result.dtype == torch.float16:
-                overflow.bitwise_or_(~result.isfinite().all())
+            values = {source: x.read() for source, x in sources.items()}
+            if isinstance(moved.op, ops.Region):
+                results = reference.run(moved.op.graph, *(values[x] for x in node.inputs))
+            else:
+                results = [reference.evaluate(moved, values)]
+            for (place, spare), result in zip(places, results, strict=True):
+                place.write(result)
+                if spare.numel():
+                    spare.zero_()
+            flag_overflow(outputs, memory.overflow)
 
         return launch
 
@@ -44,15 +50,18 @@ class TorchBackend(Backend):
         device = self.target.device
         match value:
             case ops.Conv(weight, bias) | ops.Deconv(weight, bias):
+                rounding = self.dtype if getattr(value, "scales", None) is None else torch.float32
 
                 def pack() -> Tensor:
-                    return weight.to(device, self.dtype).float().contiguous(memory_format=torch.channels_last)
+                    return weight.to(device, rounding).float().contiguous(memory_format=torch.channels_last)
 
                 return replace(
                     value,
                     weight=self.weights.get(weight, ("torch", self.dtype), pack),
                     bias=self._moved(bias),
                 )
+            case ops.Constant(constant):  # it may belong to one input size, and must not outlive that
+                return ops.Constant(constant.to(device))
             case Graph():
                 return value.map(self.moved)
             case Tensor():
@@ -64,3 +73,9 @@ class TorchBackend(Backend):
         if is_dataclass(value) and type(value).__module__ == ops.__name__ and not isinstance(value, type):
             return replace(value, **{f.name: self._moved(getattr(value, f.name)) for f in fields(value)})
         return value
+
+
+def flag_overflow(outputs: Iterable[Buffer], flag: Tensor | None) -> None:
+    for out in outputs:
+        if flag is not None and out.data.dtype == torch.float16:
+            flag.bitwise_or_(~out.nhwc.isfinite().all())

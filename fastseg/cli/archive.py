@@ -24,7 +24,7 @@ from fastseg.cli.inputs import Input
 from fastseg.cli.signals import noting_signals
 from fastseg.cli.tally import Tally
 from fastseg.cli.worker import Worker
-from fastseg.compiler import CompiledModel
+from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError
 from fastseg.network import ModuleNetwork
 from fastseg.outputs.names import distinct

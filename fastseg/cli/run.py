@@ -21,7 +21,7 @@ from fastseg.cli.job import Job
 from fastseg.cli.model import compiled_model, tiling
 from fastseg.cli.signals import noting_signals
 from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
-from fastseg.compiler import CompiledModel
+from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError
 from fastseg.outputs.classes import Classes
 from fastseg.outputs.stats import StatsWriter

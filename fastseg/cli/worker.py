@@ -17,7 +17,7 @@ from fastseg.cli.delivery import Delivery
 from fastseg.cli.destinations import Key
 from fastseg.cli.inputs import Input
 from fastseg.cli.job import Job
-from fastseg.compiler import CompiledModel
+from fastseg.compiled import CompiledModel
 from fastseg.errors import FastsegError, InputError, one_line
 from fastseg.outputs.classes import Classes
 from fastseg.outputs.stats import StatsWriter

@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from fastseg import reference
-from fastseg.backends import Launch, Memory, TorchBackend
+from fastseg.backends import Declined, Launch, Memory, TensorRtBackend, TorchBackend
 from fastseg.errors import one_line
 from fastseg.ir import Node, ops
 from fastseg.plan import Plan, Task
@@ -17,6 +17,7 @@ from fastseg.weights import Weights
 # Of the largest value. FP16 rounds at a twentieth of this, and a faulty kernel errs by far more.
 TOLERANCE = 1e-2
 HALF_STEP = 2**-23  # two of FP16's smallest
+UNWRITTEN = {torch.uint8: 255, torch.int32: 255, torch.int8: -128}
 
 
 class KernelFailure(Exception):
@@ -31,9 +32,11 @@ def blaming(task: Task, action: str) -> Iterator[None]:
     """Running out of memory is no fault of a kernel's, and PyTorch has no backend after it."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError):
+    except (torch.OutOfMemoryError, MemoryError, Declined):
         raise
     except Exception as error:
+        if isinstance(task.backend, TensorRtBackend):
+            raise task.backend.declining(task.node, f"could not {action}: {one_line(error)}") from error
         if isinstance(task.backend, TorchBackend) or task.backend.target.card is None:
             raise
         raise KernelFailure(task, f"could not {action} on this card: {one_line(error)}") from error
@@ -57,12 +60,30 @@ def check_new_kernels(plan: Plan, launches: Sequence[Launch], memories: Sequence
                 plan.target.trust.passed.add(key)
 
 
+def check_tensorrt(
+    plan: Plan, launches: Sequence[Launch], memories: Sequence[Memory], inputs: Iterable[Tensor]
+) -> None:
+    """Each region gets what the model makes of noise. Noise itself could be an index out of range."""
+    if not any(isinstance(task.backend, TensorRtBackend) for task in plan.tasks):
+        return
+    for place in inputs:
+        randomise(place)
+    for task, launch, memory in zip(plan.tasks, launches, memories, strict=True):
+        with blaming(task, "run"):
+            if isinstance(task.backend, TensorRtBackend):
+                task.backend.check(task.node, launch, memory)
+            else:
+                launch()
+
+
 def randomise(data: Tensor) -> None:
     """N x H x W x C noise. In its upper half some channels stand out, as classes do in a region."""
     generator = torch.Generator(data.device).manual_seed(data.numel())
     if data.is_floating_point():
         data.normal_(generator=generator)
         data[:, : data.shape[1] // 2] += 4 * data.new_empty(data.shape[3]).normal_(generator=generator)
+    elif data.dtype == torch.int8:  # small, or most sums would saturate
+        data.random_(-24, 25, generator=generator)
     else:
         data.view(torch.uint8).random_(generator=generator)
 
@@ -71,14 +92,14 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
     node, buffers = task.node, memory.buffers
     results = [node, task.cells] if task.cells else [node]
     for result in results:
-        buffers[result].data.fill_(torch.nan if buffers[result].data.is_floating_point() else 255)
+        buffers[result].data.fill_(UNWRITTEN.get(buffers[result].data.dtype, torch.nan))
     for source in node.sources:
         if not isinstance(source.op, ops.Constant):
             randomise(buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data)
     if isinstance(node.op, ops.Unpool):  # noise names no pixel of a window
         buffers[node.inputs[1]].data.mul_(16).floor_().remainder_(math.prod(node.op.pool.window))
     # Copies, because a result may overwrite its skip.
-    values = {source: buffers[source].nchw.to(torch.float32, copy=True) for source in node.sources}
+    values = {source: buffers[source].read().clone() for source in node.sources}
     with blaming(task, "run"):
         launch()
         buffers[node].data[0, 0, 0, 0].item()  # an error on a GPU shows only once the host waits
@@ -88,7 +109,7 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
     pytorch = TorchBackend(task.backend.target, rounding, Weights())
     for result in results:
         if result is task.cells:
-            values = {node: buffers[node].nchw.float()}
+            values = {node: buffers[node].read()}
         if isinstance(result.op, ops.Mask):
             error, largest = _mask_error(
                 pytorch.moved(result), buffers[result].nchw[-1:], values[node.inputs[0]][-1:]
@@ -100,9 +121,9 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
             ):  # the weights are too large for this noise
                 return
             spare = buffers[result].data[..., result.shape.c :]
-            error = (buffers[result].nchw - expected).abs_().max() + (spare * 0).sum()  # NaN unless finite
+            error = (buffers[result].read() - expected).abs_().max() + (spare * 0).sum()  # NaN unless finite
             largest = expected.abs_().max()
-        if not error <= TOLERANCE * largest + HALF_STEP:
+        if not error <= TOLERANCE * largest + (result.scale or HALF_STEP):
             raise KernelFailure(
                 task, f"is wrong on this card, by {error:.3g} on values of up to {largest:.3g}"
             )

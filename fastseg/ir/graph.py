@@ -21,6 +21,7 @@ from fastseg.ir.ops import (
     Paste,
     Reshape,
     Resize,
+    Result,
 )
 from fastseg.ir.sizes import Binding, Pair, Shape
 
@@ -57,7 +58,10 @@ class Pool:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One value: pool(epilogue(op(inputs)))."""
+    """One value: pool(epilogue(op(inputs))).
+
+    With a `scale`, that is rounded to a multiple of it, from -127 to 127 times, and stored as INT8.
+    """
 
     op: Op
     inputs: tuple["Node", ...] = field(repr=False)
@@ -65,6 +69,7 @@ class Node:
     name: str = ""
     epilogue: tuple[Step, ...] = field(default=(), repr=False)
     pool: Pool | None = None
+    scale: float | None = None
 
     @property
     def sources(self) -> tuple["Node", ...]:
@@ -72,8 +77,8 @@ class Node:
 
     @property
     def has_launch(self) -> bool:
-        """Cells, pastes and concatenations are written by the launches that make their inputs."""
-        return bool(self.inputs) and not isinstance(self.op, Cells | Paste | Concat)
+        """Cells, pastes, concatenations and results are written by the launches that make their inputs."""
+        return bool(self.inputs) and not isinstance(self.op, Cells | Paste | Concat | Result)
 
     @property
     def unpooled(self) -> Shape:

@@ -52,6 +52,8 @@ class Conv(Sliding):
     padding: Pair = (0, 0)  # a negative one skips pixels
     dilation: Pair = (1, 1)
     groups: int = 1
+    # On an INT8 input, each output channel's weights are its scale times whole numbers from -127 to 127.
+    scales: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", tuple(self.weight.shape[2:]))
@@ -122,10 +124,18 @@ class Cells:
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """A dense layer on the channel means: weight @ mean(x) + bias."""
+    """A dense layer on the channel means: weight @ mean(x) + bias. An activation and a second may follow."""
 
     weight: torch.Tensor  # [out, in, 1, 1]
     bias: torch.Tensor
+    excite: "tuple[Activation, Conv] | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    """A 1x1 convolution of the product of a value and a gate, which has one pixel and lies within [0, 1]."""
+
+    conv: Conv
 
 
 @dataclass(frozen=True)
@@ -318,8 +328,30 @@ class Foreign:
     whole_model: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Nodes that another library runs as one launch. Its value is the graph's first output."""
+
+    graph: "Graph"  # its input of each index is the node's
+    backend: str
+    causes: tuple[tuple[str, str], ...] = ()  # each layer that is here for a reason of its own, and that
+
+    @property
+    def capturable(self) -> bool:
+        calls = (node.op for node in self.graph.nodes if isinstance(node.op, Foreign))
+        return self.backend == "tensorrt" or all(call.capturable for call in calls)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A later output of the region that is its input, whose launch writes it."""
+
+    index: int
+
+
 Op: TypeAlias = (
     Input | Constant | Conv | Deconv | MaxPool | Mean | Gate | Resize | Crop | Reshape | Identity
-    | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign
+    | Add | Mul | Activation | Normalise | Mask | Cells | Paste | Pyramid | Foreign | Region | Result
     | AvgPool | Resample | Extend | Winners | Unpool | Concat | Channels | GroupNorm | AcrossChannels
+    | Project
 )  # fmt: skip

@@ -1,9 +1,12 @@
 """Nodes and graphs as text."""
 
 import operator
+from collections import Counter
 
 from fastseg.ir import ops
 from fastseg.ir.graph import Graph, Node, Step
+
+MOST_NAMED = 3  # of the kinds of op in a region
 
 
 def format_graph(graph: Graph) -> str:
@@ -21,7 +24,7 @@ def describe(node: Node) -> str:
     if node.pool:
         parts.append(f"maxpool {node.pool.window}x{node.pool.window}")
         parts[-1] += _pair("stride", node.pool.op.stride) if node.pool.overlaps else ""
-    return ", ".join(parts)
+    return ", ".join(parts + ["to INT8"] * (node.scale is not None))
 
 
 def _pair(word: str, pair: tuple[int, int]) -> str:
@@ -36,13 +39,17 @@ def _op(op: ops.Op) -> str:
             options = (
                 _pair("stride", stride) + _pair("dilation", dilation) + _pair("groups", (groups, groups))
             )
-            return f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
+            return "INT8 " * (op.scales is not None) + f"conv {weight.shape[2]}x{weight.shape[3]}{options}"
         case ops.Deconv(weight, _, stride):
             return f"deconv {weight.shape[2]}x{weight.shape[3]}{_pair('stride', stride)}"
         case ops.MaxPool(window, stride) | ops.AvgPool(window, stride) | ops.Winners(window, stride):
             return f"{type(op).__name__.lower()} {window[0]}x{window[1]}{_pair('stride', stride)}"
+        case ops.Gate(excite=(between, second)):
+            return f"mean, conv 1x1, {_op(between)}, {_op(second)}"
         case ops.Gate():
             return "mean, conv 1x1"
+        case ops.Project(conv):
+            return f"mul gate, {_op(conv)}"
         case ops.Resample("area"):
             return "adaptive avgpool"
         case ops.Resize(mode) | ops.Resample(mode):
@@ -65,7 +72,18 @@ def _op(op: ops.Op) -> str:
             )
         case ops.Foreign(calls):
             return ", ".join(str(call.function) for call in calls if call.function is not operator.getitem)
+        case ops.Region(graph):
+            return _region([node for node in graph.nodes if node.inputs])
     return type(op).__name__.lower()
+
+
+def _region(layers: list[Node]) -> str:
+    if len(layers) == 1:
+        return describe(layers[0])
+    kinds = Counter(_op(node.op) for node in layers if not isinstance(node.op, ops.Reshape | ops.Identity))
+    named = [kind for kind, _ in kinds.most_common(MOST_NAMED)] or ["copies"]
+    rest = f" and {len(kinds) - MOST_NAMED} more" if len(kinds) > MOST_NAMED else ""
+    return f"region of {len(layers)} layers: {', '.join(named)}{rest}"
 
 
 def _step(step: Step, node: Node) -> str:
