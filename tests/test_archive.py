@@ -269,7 +269,8 @@ def test_a_mount_point_keeps_its_records_inside(run, monkeypatch):
         ("in --masks in/one.jpg/x", "not a folder"),
         ("in -o out.mp4", "need a folder"),
         ("in --stats in/one.mp4", "it is the input"),
-        ("in --stats in/day", "it is not a file"),
+        ("in --stats in/empty", "it is not a file"),
+        ("in/empty", "has no image files or videos"),
         ("in --masks out --stats out", "two outputs"),
         ("in --workers 2", "needs --ray"),
         ("in --ray local --drop", "neither --show nor --drop"),
@@ -279,6 +280,7 @@ def test_a_mount_point_keeps_its_records_inside(run, monkeypatch):
 )
 def test_mistakes_are_found_before_the_model_loads(arguments, message, run, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
+    os.mkdir("in/empty")
     assert run(arguments, None) == (1,)
     assert message in run.err
     assert os.listdir() == ["in"]

@@ -120,7 +120,7 @@ def test_ways_to_name_a_model(kind, folder):
     [
         ("absent.mp4 -o old.mp4", "absent.mp4: No such file"),
         ("text.mp4 -o old.mp4", "not a video"),
-        (". -o old.mp4", "has no image files"),
+        (". -o old.mp4", "need a folder"),
         (f"cut.mkv --model {TINY} -o old.mp4", "cut short"),
         ("in.mp4 --model resnet9000 -o old.mp4", "unknown model 'resnet9000'"),
         ("in.mp4 --model ./absent/pan", "unknown model"),

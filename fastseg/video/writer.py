@@ -7,6 +7,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import torch
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
 from fastseg import files
@@ -16,6 +17,8 @@ from fastseg.video.source import Source
 CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}
 # With B-frames, an MP4 whose last frames are far apart would state too short a length.
 ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20", "bf": "0"}
+# x264's AVX-512 lookahead gives the same frames different bytes from one run to the next.
+REPEATABLE = {"x264-params": "asm=avx2"} if torch.backends.cpu.get_cpu_capability() == "AVX512" else {}
 # The pictures keep their times, though AAC and Opus begin a packet before the first one.
 MUXER_OPTIONS = {"avoid_negative_ts": "disabled"}
 LEAD_IN_SECONDS = 0.05
@@ -118,7 +121,7 @@ class _Encoder:
         self.container = container
         self._time_base = LIVE_TIME_BASE if source.live else source.time_base
         self._stream = container.add_stream(
-            "libx264", source.rate, LIVE_ENCODER_OPTIONS if source.live else ENCODER_OPTIONS
+            "libx264", source.rate, LIVE_ENCODER_OPTIONS if source.live else ENCODER_OPTIONS | REPEATABLE
         )
         assert isinstance(self._stream, av.VideoStream)
         codec = self._stream.codec_context
