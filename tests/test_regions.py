@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import CPU, Net, assert_best_class, compiled, eager, error, normalised, picture
+from test_compile import traces  # noqa: F401
 from torch import nn
 
 from fastseg import FallbackWarning, reference
@@ -71,6 +72,13 @@ def test_only_a_regions_outputs_are_rounded_and_each_is_checked(gpu):
     model, x = Net(lambda _, x: (x.exp().log(), x.flip(3).exp())), torch.full((1, 3, 2, 2), 12.0)
     assert error(compiled(model, gpu, "fp16", strict=False)(x)[0], x) < 1e-3
     assert error(compiled(model, gpu, "auto", strict=False)(x)[1], x.exp()) < 1e-5
+
+
+def test_fp16_on_a_cpu_rounds_each_layer_and_is_no_fallback():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1))
+    for layer, bias in zip(model, (2048, -2048), strict=True):
+        nn.init.ones_(layer.weight), nn.init.constant_(layer.bias, bias)
+    assert not compiled(model, CPU, "fp16")(torch.full((1, 1, 2, 2), 0.5)).any()
 
 
 def test_values_inside_a_region_are_freed_after_their_last_use():
@@ -159,7 +167,7 @@ TRANSFORMERS = {
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
 @pytest.mark.parametrize("by_name", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_models_of_transformers(name, by_name):
+def test_models_of_transformers(name, by_name, traces):  # noqa: F811
     model = TRANSFORMERS[name](pytest.importorskip("transformers")).eval()
     fast, image, x = compiled(model, CPU, strict=False), picture(40, 56), torch.randn(1, 3, 32, 48)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -168,7 +176,7 @@ def test_models_of_transformers(name, by_name):
         expected, actual = eager(model, x), fast(x)
     assert sum(warning.category is FallbackWarning for warning in caught) == (name != "convnext")
     assert type(actual) is type(expected) and error(actual.logits, expected.logits) < 1e-5
-    assert len(fast._network._traces) == (2 if name == "swin" else 1)
+    assert len(traces) == (2 if name == "swin" else 1)
     assert "whole model" not in fast.explain(x)
     if by_name or name == "segformer":
         named = fast(pixel_values=x)
