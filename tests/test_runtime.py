@@ -94,7 +94,7 @@ def test_engines_are_bounded_and_freed_at_once():
         for side in range(4, 8 + MAX_ENGINES):
             x = torch.randn(1, 3, side, 4)
             fast(x)
-            engines.append(weakref.ref(fast._runners.get(fast._request(x), None).build()))
+            engines.append(weakref.ref(fast.engine(x)))
         assert sum(engine() is not None for engine in engines) == MAX_ENGINES
     finally:
         gc.enable()
@@ -153,7 +153,7 @@ def test_overflow_reruns_in_fp32_on_those_calls_only(case, gpu):
     before = fast(small)
     assert error(before, eager(model, small)) < 3e-3
     torch.testing.assert_close(fast(large), eager(model, large), rtol=1e-5, atol=0)
-    assert fast._runners.get(fast._request(large), None)._rerun
+    assert fast._runners.get(fast._request((large,), {}), None)._rerun
     assert torch.equal(fast(small), before), "the flag must not stay set"
 
 
