@@ -98,16 +98,17 @@ void bind_hopper(py::module_& m) {
                     std::array<uint32_t, 4>>());
   py::class_<Term>(m, "Term")
       .def(py::init<int, int, int, int, int, int, int, int, int, bool, int, int, int, int, int>());
-  py::class_<Tile>(m, "Tile").def(py::init<int, int, int, int, bool, int, int, int, int, int>());
+  py::class_<Tile>(m, "Tile").def(py::init<int, int, int, int, bool, int, int, int, int, int, bool>());
   py::class_<Pool>(m, "Pool").def(py::init<int, int, int, int, int>());
-  py::class_<Shared>(m, "Shared").def(py::init<int, int, int, int, int, int, int, int, int>());
+  py::class_<Shared>(m, "Shared").def(py::init<int, int, int, int, int, int, int, int, int, int, int>());
   py::class_<Finish>(m, "Finish")
       .def(py::init([](uintptr_t bias, int height, int width, bool skip, bool relu_first, bool in_registers,
                        bool by_tma, Pool pool, Image out, int row_stride, int image_stride, Image cells,
-                       float cell_scale, uintptr_t overflow, const std::vector<Step>& steps) {
+                       float cell_scale, uintptr_t overflow, float per_scale, float skip_scale,
+                       const std::vector<float>& operand_scales, const std::vector<Step>& steps) {
         Finish finish{bias, height, width, skip, relu_first, in_registers, by_tma, pool, out, row_stride,
-                      image_stride, cells, cell_scale, overflow};
-        finish.steps.count = fill(finish.steps.at, steps);
+                      image_stride, cells, cell_scale, overflow, per_scale, skip_scale};
+        finish.steps.count = fill(finish.steps.at, steps), fill(finish.operand_scales, operand_scales);
         return finish;
       }))
       .def_readonly_static("most_steps", &kMostSteps);
@@ -130,7 +131,8 @@ PYBIND11_MODULE(_native, m) {
       .value("uint16", Type::uint16)
       .value("int32", Type::int32)
       .value("float16", Type::float16)
-      .value("float32", Type::float32);
+      .value("float32", Type::float32)
+      .value("int8", Type::int8);
   py::enum_<Operation>(m, "Operation")
       .value("add", Operation::add)
       .value("mul", Operation::mul)

@@ -46,7 +46,7 @@ namespace fastseg {
 FASTSEG_PIXEL int least(int a, int b) { return a < b ? a : b; }
 FASTSEG_PIXEL int most(int a, int b) { return a > b ? a : b; }
 
-enum class Type { uint8, uint16, int32, float16, float32 };
+enum class Type { uint8, uint16, int32, float16, float32, int8 };
 
 // A resampling along one axis: output i is the weighted sum of `count` inputs from first(i) on.
 struct Taps {

@@ -209,6 +209,9 @@ class Finish:
         cells: Image,
         cell_scale: float,
         overflow: int,
+        per_scale: float,
+        skip_scale: float,
+        operand_scales: list[float],
         steps: list[Step],
         /,
     ) -> None: ...

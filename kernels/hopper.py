@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LINE = 64  # channels in one line of shared memory, and in one step of the sum
+LINE = 64  # FP16 channels in one line of shared memory, and in one step of the sum
 LINE_BYTES = 128
 WIDEST = 256  # no tile has more channels
 MOST_STRIDE = 8  # of a TMA copy
@@ -15,6 +15,10 @@ MOST_BOX = 256  # pixels along one side of a TMA copy, counting those that a str
 MOST_PATCH_STAGES, MOST_WEIGHT_STAGES = 8, 16
 BARRIER_BYTES = 512
 RESERVED_BYTES = 1024  # what CUDA keeps of the shared memory, for each thread block
+
+
+def line(int8: bool) -> int:
+    return LINE_BYTES if int8 else LINE
 
 
 class Term(NamedTuple):
@@ -45,6 +49,9 @@ class Layer(NamedTuple):
     relu_first: bool = False  # whether a ReLU precedes the skip, so that the sum cannot be split
     grouped: bool = False  # if so, a tile has one line of channels
     phases: int = 1  # four in a transposed convolution, whose `size` is that of one
+    int8_sum: bool = False
+    int8_skip: bool = False
+    int8_result: bool = False
 
 
 class Tile(NamedTuple):
@@ -87,7 +94,9 @@ class Shared(NamedTuple):
     patch_stages: int
     patch_slot: int
     staging: int
+    staging_slot: int
     sums: int
+    factors: int
     barriers: int
     size: int
 
@@ -132,14 +141,21 @@ def cut(layer: Layer, tile: Tile, shared_memory: int) -> Cut | None:
     return Cut(part, down, across, channel_tiles, tiles, tuple(patches), shared)
 
 
+def stores_lines(layer: Layer, tile: Tile) -> bool:
+    """TMA stores whole lines, so a tile with fewer channels must be the only one."""
+    return tile.channels >= min(line(layer.int8_result), layer.channels)
+
+
 def _share_out(layer: Layer, tile: Tile, patches: list[Patch], room: int) -> Shared | None:
     """What is swizzled comes first, because it must start at multiples of 1024 bytes."""
     pixels = tile.groups * tile.blocks * 64
-    staging = pixels * max(tile.channels, LINE) * 2
+    all_int8 = layer.int8_result and layer.int8_skip == layer.skip
+    staging = pixels * math.ceil(tile.channels / line(all_int8)) * LINE_BYTES
+    factors = tile.groups * tile.channels * 8 * layer.int8_sum
     sums = pixels * (tile.channels + 8) * 4 if layer.stepped or tile.splits > 1 else 0
     weight_slot = tile.channels * LINE_BYTES
     patch_slot = math.ceil(max(patch.size for patch in patches) / 1024) * 1024
-    spare = room - staging - sums - BARRIER_BYTES
+    spare = room - staging - sums - factors - BARRIER_BYTES
     patch_stages = min(MOST_PATCH_STAGES, spare // (patch_slot + weight_slot))
     if patches[0].halo:  # a patch lasts many steps, except those of a shortcut
         patch_stages = max(2, min(4, patch_stages - 1)) if len(patches) > 1 else 2
@@ -148,18 +164,24 @@ def _share_out(layer: Layer, tile: Tile, patches: list[Patch], room: int) -> Sha
         return None
     at_patches = weight_stages * weight_slot
     at_staging = at_patches + patch_stages * patch_slot
-    at_barriers = at_staging + staging + sums
+    at_sums = at_staging + staging
+    at_barriers = at_sums + sums + factors
     return Shared(
         0, weight_stages, at_patches, patch_stages, patch_slot,
-        at_staging, at_staging + staging, at_barriers, at_barriers + BARRIER_BYTES,
+        at_staging, staging // tile.groups, at_sums, at_sums + sums, at_barriers, at_barriers + BARRIER_BYTES,
     )  # fmt: skip
 
 
-def pack(weights: list[Tensor], bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Each term's [phase, out, in, rows, columns] as [phase, step, out, line]: by term, chunk, then tap."""
+def pack(weights: list[Tensor], bias: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each term's [phase, out, in, rows, columns] as [phase, step, out, line]: by term, chunk, then tap.
+
+    With the `scales` of an integer sum, the weights are whole numbers, and each bias follows its scale.
+    """
+    dtype, depth = torch.float16 if scales is None else torch.int8, line(scales is not None)
     steps = [
-        F.pad(weight.half().flatten(3), (0, 0, 0, -weight.shape[2] % LINE)).unflatten(2, (-1, LINE))
+        F.pad(weight.to(dtype).flatten(3), (0, 0, 0, -weight.shape[2] % depth)).unflatten(2, (-1, depth))
         for weight in weights
     ]
     by_step = torch.cat([term.permute(0, 2, 4, 1, 3).flatten(1, 2) for term in steps], 1)
-    return by_step.contiguous(), F.pad(bias, (0, -len(bias) % WIDEST))
+    factors = bias[:, None] if scales is None else torch.stack([scales.to(bias), bias], 1)
+    return by_step.contiguous(), F.pad(factors, (0, 0, 0, -len(bias) % WIDEST))

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .hopper import LINE, LINE_BYTES, Cut, Layer, Tile, cut
+from .hopper import LINE, LINE_BYTES, Cut, Layer, Tile, cut, stores_lines
 from .tiles import Card
 
-# (groups, blocks, channels). csrc/hopper/conv.h has a kernel for each pair of the last two.
+# (groups, blocks, channels). csrc/hopper/conv.h has a kernel for each pair of the last two,
+# and another for INT8 sums if it has 64 channels or more.
 SHAPES = [
     (1, 1, 32), (1, 2, 32), (2, 1, 32), (2, 2, 32), (1, 1, 64), (1, 2, 64), (2, 1, 64), (2, 2, 64),
     (1, 1, 128), (1, 2, 128), (2, 1, 128), (2, 1, 256),
@@ -34,6 +35,7 @@ class Costs(NamedTuple):
 
 
 FITTED = Costs()
+LEVELS = 0.0  # in the epilogue of an INT8 result, for each block and each channel
 # Estimates, since no timing covers these paths. SPLIT errs high, so that only a clear gain splits.
 SPLIT = 2.0
 ROUND_OF_STEPS = 0.5  # for each vector that a thread takes through a stepped epilogue
@@ -60,7 +62,8 @@ def estimate(layer: Layer, tile: Tile, pieces: Cut, card: Card, costs: Costs = F
     alone = limit(busy, steps * costs.step, waits)
     sums = tile.blocks * tile.channels
     epilogue = costs.epilogue + sums * layer.skip * costs.skip + (sums > 128) * costs.largest
-    if layer.stepped or tile.splits > 1:
+    epilogue += sums * layer.int8_result * LEVELS
+    if layer.stepped or tile.splits > 1 or not stores_lines(layer, tile):
         vectors = tile.blocks * min(tile.channels, layer.channels) / 16 / tile.splits
         epilogue += math.ceil(vectors) * ROUND_OF_STEPS * (1 if layer.stepped else 0.5)
 
@@ -73,10 +76,10 @@ def estimate(layer: Layer, tile: Tile, pieces: Cut, card: Card, costs: Costs = F
     chain = rounds * (alone + epilogue)
     if tile.alternate:
         chain = max(rounds * alone + epilogue, (rounds + 1) / 2 * (alone + epilogue))
-    traffic = tiles * blocks * tile.channels / 8 / layer.pool[1] ** 2 / tile.splits * costs.written
+    written = blocks * tile.channels / (16 if layer.int8_result else 8) / layer.pool[1] ** 2 / tile.splits
     crowded = pieces.tiles * tile.splits > (tile.residents - 0.5) * card.multiprocessors
     start = costs.start + crowded * costs.crowded + (tile.splits > 1) * SPLIT
-    return start + limit(tiles * busy + traffic, chain)
+    return start + limit(tiles * busy + tiles * written * costs.written, chain)
 
 
 @functools.lru_cache(4096)
@@ -100,9 +103,10 @@ def _candidates(layer: Layer, card: Card) -> Iterator[tuple[Tile, Cut]]:
                 yield tile._replace(halo=halo), pieces
                 return
 
+    narrow = layer.channels <= 32 and not layer.int8_sum
     for groups, blocks, channels in SHAPES:
         # A tile of 32 stores a whole line of 64, so it must be the only one.
-        if (channels == 32) != (layer.channels <= 32) or channels >= max(2 * layer.channels, 64):
+        if (channels == 32) != narrow or channels >= max(2 * layer.channels, 128):
             continue
         if layer.grouped and channels > LINE:
             continue

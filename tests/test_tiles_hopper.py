@@ -1,5 +1,6 @@
 """The Hopper kernel's tile choice against recorded H100 timings, and its code as nvcc built it."""
 
+import itertools
 import re
 import subprocess
 
@@ -31,12 +32,15 @@ def test_the_built_kernels_suit_their_tiles():
     if "built without" in native.gpu_problem(0):
         pytest.skip("built without CUDA")
     usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", native.__file__], text=True)
-    found = re.findall(r"Function (\w*hopper4convILi(\d)ELi(\d+)\w*):\s+REG:(\d+) STACK:(\d+)", usage)
+    found = re.findall(r"hopper4convILi(\d)ELi(\d+)E([fi])\w*:\s+REG:(\d+) STACK:(\d+)", usage)
     kernels = {
-        (int(blocks), int(channels)): (int(used), int(stack)) for _, blocks, channels, used, stack in found
+        (int(blocks), int(channels), sums): (int(used), int(stack))
+        for blocks, channels, sums, used, stack in found
     }
-    for shape in hopper_tiles.SHAPES:
-        tile, (registers, spilled) = hopper.Tile(*shape, 1, 0), kernels[shape[1:]]
+    for shape, sums in itertools.product(hopper_tiles.SHAPES, "fi"):
+        if (shape[2], sums) == (32, "i"):
+            continue
+        tile, (registers, spilled) = hopper.Tile(*shape, 1, 0), kernels[shape[1], shape[2], sums]
         warps_on_a_quarter = -(-tile.most_residents * (4 * tile.groups + 2) // 4)
         assert spilled == 0
         assert warps_on_a_quarter * 32 * (registers + -registers % 8) <= 16384

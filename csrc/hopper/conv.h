@@ -1,8 +1,9 @@
-// FP16 convolution on Hopper's tensor cores: an implicit GEMM on tiles that are 8 pixels wide.
+// FP16 and INT8 convolution on Hopper's tensor cores: an implicit GEMM on tiles that are 8 pixels wide.
 // A thread block is one or two warpgroups and two loader warps, and takes tile after tile.
 #pragma once
 
 #include <stdexcept>
+#include <type_traits>
 
 #include "epilogue.h"
 
@@ -10,7 +11,7 @@ namespace fastseg::hopper {
 
 constexpr int kLoaderThreads = 64;
 
-template <int Blocks, int Channels>
+template <int Blocks, int Channels, class Sum>
 FASTSEG_DEVICE void compute(const Params& params, const Work& work, Barriers barriers, Reader reader, int group) {
   const Problem& p = work.p;
   // Alternating groups hand over the tensor cores in turn, so that one's epilogue runs beside the other's
@@ -19,7 +20,7 @@ FASTSEG_DEVICE void compute(const Params& params, const Work& work, Barriers bar
   const int index = alternate ? 0 : group, tile_step = work.tile_step * (alternate ? 2 : 1);
   const int first_row = index * p.finish.pool.rows * p.finish.pool.stride;
   Epilogue<Blocks, Channels> epilogue(params, work, group, barriers.skip(group));
-  float sums[Blocks][Channels / 2];
+  Sum sums[Blocks][Channels / 2];
   int tile = work.first_tile + (alternate ? group * work.tile_step : 0);
   for (int turn = group ^ 1; tile < p.tile.count; tile += tile_step, turn ^= 1) {
     const Part part = work.part(tile, index);
@@ -33,7 +34,7 @@ FASTSEG_DEVICE void compute(const Params& params, const Work& work, Barriers bar
 }
 
 // The bounds allow 96 registers for up to 32 sums a thread, and 168 above. kernels/hopper.py counts on that.
-template <int Blocks, int Channels>
+template <int Blocks, int Channels, class Sum>
 __global__ void __launch_bounds__(2 * kGroupThreads + kLoaderThreads, Blocks * Channels <= 64 ? 2 : 1)
     conv(const __grid_constant__ Params params) {
   const Problem& p = params.problem;
@@ -54,10 +55,11 @@ __global__ void __launch_bounds__(2 * kGroupThreads + kLoaderThreads, Blocks * C
 
   if (warp < first_loader) {
     const Reader reader{patches, weights, threadIdx.x % kGroupThreads == 0};
-    return compute<Blocks, Channels>(params, work, barriers, reader, warp / 4);
+    return compute<Blocks, Channels, Sum>(params, work, barriers, reader, warp / 4);
   }
+  const int line = line_channels(std::is_same_v<Sum, int>);
   if (threadIdx.x % 32 == 0)
-    warp == first_loader ? load_weights(params, work, weights) : load_patches(params, work, patches);
+    warp == first_loader ? load_weights(params, work, weights) : load_patches(params, work, patches, line);
   if (p.tile.splits > 1) {  // a cluster's barrier counts every thread, and the epilogue passes it twice
     sync_warp();
     for (int i = 0; i < 2; ++i) arrive_in_cluster_with_no_writes(), wait_for_cluster();
@@ -66,12 +68,15 @@ __global__ void __launch_bounds__(2 * kGroupThreads + kLoaderThreads, Blocks * C
 
 using Kernel = void (*)(Params);
 
-inline Kernel kernel_for(const Tile& tile) {
+// Few INT8 layers are narrow enough for a tile of 32 to repay its compile time.
+template <class Sum>
+Kernel kernel_for(const Tile& tile) {
   const bool one = tile.blocks == 1;
-  if (tile.channels == 32) return one ? conv<1, 32> : conv<2, 32>;
-  if (tile.channels == 64) return one ? conv<1, 64> : conv<2, 64>;
-  if (tile.channels == 128) return one ? conv<1, 128> : conv<2, 128>;
-  if (tile.channels == 256 && one) return conv<1, 256>;
+  if constexpr (std::is_same_v<Sum, float>)
+    if (tile.channels == 32) return one ? conv<1, 32, Sum> : conv<2, 32, Sum>;
+  if (tile.channels == 64) return one ? conv<1, 64, Sum> : conv<2, 64, Sum>;
+  if (tile.channels == 128) return one ? conv<1, 128, Sum> : conv<2, 128, Sum>;
+  if (tile.channels == 256 && one) return conv<1, 256, Sum>;
   throw std::runtime_error("no kernel has this tile");
 }
 
@@ -80,8 +85,8 @@ inline void launch_conv(const ConvJob& job, uintptr_t stream) {
   const Params params{
       {map(job.inputs[0]), map(job.inputs[1])}, map(job.weights), map(job.out), map(job.skip), job.problem};
   const Tile& tile = job.problem.tile;
-  start(kernel_for(tile), params, job.thread_blocks, tile.groups * kGroupThreads + kLoaderThreads,
-        job.problem.shared.bytes, tile.splits, stream);
+  start(tile.int8 ? kernel_for<int>(tile) : kernel_for<float>(tile), params, job.thread_blocks,
+        tile.groups * kGroupThreads + kLoaderThreads, job.problem.shared.bytes, tile.splits, stream);
 }
 
 }  // namespace fastseg::hopper

@@ -1,44 +1,19 @@
 // From a warpgroup's sums to the output.
 //
-// Results gather in FP16 in the staging, laid out as TMA wants them, and leave from there. A skip and a
-// common activation are applied in the registers. Other steps, and split sums, go through FP32 sums in
-// shared memory, where a thread can take whole vectors of 8 channels in a loop that is not unrolled.
+// Results gather in the staging, in FP16 or INT8, and leave from there. A skip and a common activation are
+// applied in the registers. Other steps, and split sums, go through FP32 sums in shared memory, where a
+// thread can take whole vectors of 8 channels in a loop that is not unrolled.
 #pragma once
 
-#include "pipeline.h"
+#include "staging.h"
 
 namespace fastseg::hopper {
-
-using Floats = Pack<float, 8>;
-
-FASTSEG_DEVICE Floats widen(const Words& words) {
-  Floats values;
-  FASTSEG_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const float2 pair = widen(words.lane[i]);
-    values.lane[2 * i] = pair.x, values.lane[2 * i + 1] = pair.y;
-  }
-  return values;
-}
-
-FASTSEG_DEVICE void add(Floats& sum, const Floats& more) {
-  FASTSEG_UNROLL
-  for (int i = 0; i < 8; ++i) sum.lane[i] += more.lane[i];
-}
-
-FASTSEG_DEVICE Floats read_operand(const Step& step, int n, int y, int x, int channel) {
-  const Image& in = step.operand;
-  if (!step.one_channel)
-    return in.type == Type::float16 ? widen(load<4>(reinterpret_cast<uint32_t*>(in.at<Half>(n, y, x) + channel)))
-                                    : load<8>(in.at<float>(n, y, x) + channel);
-  const float v = in.type == Type::float16 ? float(*in.at<Half>(n, y, x)) : *in.at<float>(n, y, x);
-  return {{v, v, v, v, v, v, v, v}};
-}
 
 template <int Blocks, int Channels>
 class Epilogue {
  public:
   using Sums = float[Blocks][Channels / 2];
+  using IntegerSums = int[Blocks][Channels / 2];
 
   FASTSEG_DEVICE Epilogue(const Params& params, const Work& work, int group, uint32_t skip_barrier)
       : params(params),
@@ -47,7 +22,8 @@ class Epilogue {
         group(group),
         thread(threadIdx.x % kGroupThreads),
         skip(f.skip && work.rank == 0),
-        skip_barrier(skip_barrier) {}
+        skip_barrier(skip_barrier),
+        staging{work.p.shared, group, thread} {}
 
   // Starts the sums at the bias, and fetches the skip while the tensor cores work. In a cluster, both are
   // the first block's business.
@@ -62,11 +38,66 @@ class Epilogue {
     if (thread == 0 && skip && !work.p.settled) fetch_skip(part);
   }
 
-  FASTSEG_DEVICE void finish(Sums& sums, const Part& part) {
+  // Integer sums start at zero. Each thread fetches the factors of two channels, which arrive meanwhile.
+  FASTSEG_DEVICE void begin(IntegerSums& sums, const Part& part) {
+    if (2 * thread < Channels) fetched = load<4>(reinterpret_cast<const float*>(f.bias) + 2 * part.channel + 4 * thread);
+    FASTSEG_UNROLL
+    for (int i = 0; i < Blocks * Channels / 2; ++i) sums[i % Blocks][i / Blocks] = 0;
+    if (thread == 0 && skip && !work.p.settled) fetch_skip(part);
+  }
+
+  FASTSEG_DEVICE void finish(Sums& sums, const Part& part) { wait_for_staging(part), write(sums, part); }
+
+  FASTSEG_DEVICE void finish(const IntegerSums& integers, const Part& part) {
+    Factors* factors = reinterpret_cast<Factors*>(shared_memory() + work.p.shared.factors) + group * Channels / 2;
+    if (work.rank) fetched.lane[1] = fetched.lane[3] = 0;
+    if (2 * thread < Channels) factors[thread] = fetched;
+    wait_for_staging(part);
+    Sums sums;
+    FASTSEG_UNROLL
+    for (int c = 0; c < Channels; c += 8) {
+      const Factors pair = factors[c / 2 + thread % 4];
+      FASTSEG_UNROLL
+      for (int i = 0; i < 4 * Blocks; ++i)
+        sums[i / 4][c / 2 + i % 4] = integers[i / 4][c / 2 + i % 4] * pair[i % 2 * 2] + pair[i % 2 * 2 + 1];
+    }
+    write(sums, part);
+  }
+
+  FASTSEG_DEVICE void end() const {
+    constexpr uint32_t kInfinity = 0x7c00;
+    if (f.overflow && ((largest & 0xffff) >= kInfinity || largest >> 16 >= kInfinity))
+      *reinterpret_cast<int*>(f.overflow) = 1;
+    if (thread == 0) wait_until_stores_have_read();
+  }
+
+ private:
+  using Factors = Pack<float, 4>;  // the scale and bias of one channel, then of the next
+  static constexpr int kPixels = Blocks * 64;
+  static constexpr int kSumPitch = Channels + 8;  // so that rows start in different banks
+
+  const Params& params;
+  const Work& work;
+  const Finish& f;
+  const int group, thread;
+  const bool skip;
+  const uint32_t skip_barrier;
+  const Staging<Blocks, Channels> staging;
+  Factors fetched{};
+  int skip_phase = 0;
+  uint32_t largest = 0;  // magnitudes
+
+  FASTSEG_DEVICE bool int8_result() const { return f.out.type == Type::int8; }
+  FASTSEG_DEVICE bool int8_skip() const { return f.skip_scale != 0; }
+
+  FASTSEG_DEVICE void wait_for_staging(const Part& part) const {
     if (thread == 0 && skip && work.p.settled) fetch_skip(part);  // its wait would have held up the sum
     wait_for_previous_kernel();
     if (thread == 0) wait_until_stores_have_read();
     sync_group(group);
+  }
+
+  FASTSEG_DEVICE void write(Sums& sums, const Part& part) {
     if (skip) add_skip(sums);
 
     // The vectors of channels that this block finishes. In a cluster, each block has its own.
@@ -85,48 +116,19 @@ class Epilogue {
     sync_group(group);
 
     if (f.by_tma && thread == 0) {
-      for (int line = 0; line < kLines; ++line)
-        store_box(line_address(line), params.out, part.channel + line * kLineChannels, part.column, part.row,
-                  part.image);
+      staging.each_box(int8_result(), [&](uint32_t from, int c) {
+        store_box(from, params.out, part.channel + c, part.column, part.row, part.image);
+      });
       commit_stores();
     }
-    if (!f.by_tma) write_pooled(part, first, count);
-    if (f.cells.data) write_cells(part, first, count);
+    if (!f.by_tma) int8_result() ? write_pooled<Levels>(part, first, count) : write_pooled<Words>(part, first, count);
+    if (f.cells.data) int8_result() ? write_cells<Levels>(part, first, count) : write_cells<Words>(part, first, count);
     if (skip && (!f.by_tma || f.cells.data)) sync_group(group);  // the next skip lands on what these read
     if (split) wait_for_cluster();  // shared memory must outlive the other blocks' reads
   }
 
-  FASTSEG_DEVICE void end() const {
-    constexpr uint32_t kInfinity = 0x7c00;
-    if (f.overflow && ((largest & 0xffff) >= kInfinity || largest >> 16 >= kInfinity))
-      *reinterpret_cast<int*>(f.overflow) = 1;
-    if (thread == 0) wait_until_stores_have_read();
-  }
-
- private:
-  static constexpr int kPixels = Blocks * 64, kLines = (Channels + kLineChannels - 1) / kLineChannels;
-  static constexpr int kSumPitch = Channels + 8;  // so that rows start in different banks
-  static constexpr uint32_t kZeros = 0, kLowest = 0xfc00fc00;
-
-  const Params& params;
-  const Work& work;
-  const Finish& f;
-  const int group, thread;
-  const bool skip;
-  const uint32_t skip_barrier;
-  int skip_phase = 0;
-  uint32_t largest = 0;  // magnitudes
-
   FASTSEG_DEVICE float* spilled(int pixel, int c) const {
     return reinterpret_cast<float*>(shared_memory() + work.p.shared.sums) + (group * kPixels + pixel) * kSumPitch + c;
-  }
-  FASTSEG_DEVICE Words& staged(unsigned pixel, unsigned c) const {
-    const unsigned line = (group * kLines + c / kLineChannels) * kPixels + pixel;
-    const unsigned byte = (c % kLineChannels * 2) ^ (pixel % 8 * 16);
-    return *reinterpret_cast<Words*>(shared_memory() + work.p.shared.staging + line * kLineBytes + byte);
-  }
-  FASTSEG_DEVICE uint32_t line_address(int line) const {
-    return shared_address(&staged(0, line * kLineChannels));
   }
   FASTSEG_DEVICE Words narrowed(const float* eight, uint32_t floor) {
     Words words;
@@ -141,23 +143,10 @@ class Epilogue {
   FASTSEG_DEVICE void fetch_skip(const Part& part) const {
     wait_for_previous_kernel();
     wait_until_stores_have_read();
-    arrive_expecting(skip_barrier, kLines * kPixels * kLineBytes);
-    for (int line = 0; line < kLines; ++line)
-      load_box(line_address(line), params.skip, skip_barrier, part.channel + line * kLineChannels, part.column,
-               part.row, part.image);
-  }
-
-  // Of every 8 channels, a thread has two sums for a pixel, then two for the pixel below. So a warp has 16
-  // pixels of a block, and moves 16 channels of them at once.
-  template <class Move>
-  FASTSEG_DEVICE void each_fragment(Sums& sums, Move move) const {
-    const uint32_t corner = shared_address(&staged(thread / 32 * 16 + thread % 16, thread % 32 / 16 * 8));
-    FASTSEG_UNROLL
-    for (int c = 0; c < Channels; c += 16) {
-      FASTSEG_UNROLL
-      for (int i = 0; i < Blocks; ++i)
-        move(sums[i] + c / 2, (corner ^ c % kLineChannels * 2) + (c / kLineChannels * kPixels + i * 64) * kLineBytes);
-    }
+    arrive_expecting(skip_barrier, staging.boxes(int8_skip()) * staging.kBoxBytes);
+    staging.each_box(int8_skip(), [&](uint32_t to, int c) {
+      load_box(to, params.skip, skip_barrier, part.channel + c, part.column, part.row, part.image);
+    });
   }
 
   template <class Function>
@@ -172,11 +161,19 @@ class Epilogue {
   FASTSEG_DEVICE void add_skip(Sums& sums) {
     if (f.relu_first) each_sum(sums, [](float v) { return v < 0 ? 0 : v; });
     wait(skip_barrier, skip_phase), skip_phase ^= 1;
-    each_fragment(sums, [&](float* eight, uint32_t address) {
-      const Floats values = widen(load_fragment(address));
-      FASTSEG_UNROLL
-      for (int i = 0; i < 8; ++i) eight[i] += values.lane[i];
-    });
+    if (int8_skip()) {
+      staging.each_pair(sums, [&](float* two, uint16_t levels) {
+        const float2 pair = from_levels(levels);
+        two[0] += pair.x * f.skip_scale, two[1] += pair.y * f.skip_scale;
+      });
+    } else {
+      staging.each_fragment(sums, [&](float* eight, uint32_t address) {
+        const Floats values = widen(load_fragment(address));
+        FASTSEG_UNROLL
+        for (int i = 0; i < 8; ++i) eight[i] += values.lane[i];
+      });
+    }
+    if (int8_skip() != int8_result()) sync_warp();  // the result lands on what other lanes read
   }
 
   FASTSEG_DEVICE void stage(Sums& sums) {
@@ -185,8 +182,13 @@ class Epilogue {
     if (is(Operation::clamp)) each_sum(sums, [&](float v) { return clamped(v, step.first, step.second); });
     if (is(Operation::hardswish)) each_sum(sums, [](float v) { return v * saturated(v * (1 / 6.0f) + 0.5f); });
     if (is(Operation::silu)) each_sum(sums, [](float v) { return v * reciprocal(1 + exponential(-v)); });
-    const uint32_t floor = is(Operation::relu) ? kZeros : kLowest;
-    each_fragment(sums, [&](float* eight, uint32_t address) { store_fragment(address, narrowed(eight, floor)); });
+    if (int8_result()) {
+      const float lowest = is(Operation::relu) ? 0 : -kTopLevel;
+      staging.each_pair(sums, [&](float* two, uint16_t& to) { to = to_levels(two[0], two[1], f.per_scale, lowest); });
+    } else {
+      const uint32_t floor = is(Operation::relu) ? kZeros : kLowest;
+      staging.each_fragment(sums, [&](float* eight, uint32_t to) { store_fragment(to, narrowed(eight, floor)); });
+    }
   }
 
   FASTSEG_DEVICE void spill(const Sums& sums) const {
@@ -225,13 +227,17 @@ class Epilogue {
         }
       }
       apply(f.steps, value, [&](const Step& step) {
-        return sample<8>(step, part.image, y, x,
-                         [&](int n, int row, int column) { return read_operand(step, n, row, column, part.channel + c); });
+        return sample<8>(step, part.image, y, x, [&](int n, int row, int column) {
+          return read_operand(step, f.operand_scales[&step - f.steps.at], n, row, column, part.channel + c);
+        });
       });
-      staged(pixel, c) = narrowed(value.lane, kLowest);
+      if (int8_result()) staging.template at<Levels>(pixel, c) = to_levels(value, f.per_scale);
+      else staging.template at<Words>(pixel, c) = narrowed(value.lane, kLowest);
     }
   }
 
+  // Rounding keeps the order of values, so it may precede the pool.
+  template <class Vector>
   FASTSEG_DEVICE void write_pooled(const Part& part, int first, unsigned count) const {
     const Pool& pool = f.pool;
     FASTSEG_ROLLED
@@ -244,7 +250,8 @@ class Epilogue {
       const int top = most(down * pool.stride, -part.row), left = most(across * pool.stride, -part.column);
       const int bottom = least(down * pool.stride + pool.window, f.height - part.row);
       const int right = least(across * pool.stride + pool.window, f.width - part.column);
-      Words best{{kLowest, kLowest, kLowest, kLowest}};
+      Vector best;
+      set_lowest(best);
       FASTSEG_ROLLED
       for (int r = top; r < bottom; ++r) {
         FASTSEG_ROLLED
@@ -252,20 +259,19 @@ class Epilogue {
           FASTSEG_UNROLL
           for (int k = 0; k < 4; ++k) {
             if (s + k >= right) break;
-            const Words words = staged(r * 8 + s + k, c);
-            FASTSEG_UNROLL
-            for (int j = 0; j < 4; ++j) best.lane[j] = larger(best.lane[j], words.lane[j]);
+            keep_larger(best, staging.template at<Vector>(r * 8 + s + k, c));
           }
         }
       }
       const int64_t pixel = int64_t{part.image} * f.image_stride + y * f.row_stride + x;
-      Half* to = reinterpret_cast<Half*>(f.out.data) + pixel * f.out.pitch + part.channel + c;
-      if (f.out.channels > 4) *reinterpret_cast<Words*>(to) = best;
+      const uintptr_t to = f.out.data + (pixel * f.out.pitch + part.channel + c) * (sizeof(Vector) / 8);
+      if (f.out.channels > 4) *reinterpret_cast<Vector*>(to) = best;
       else *reinterpret_cast<Pack<uint32_t, 2>*>(to) = {{best.lane[0], best.lane[1]}};
     }
   }
 
   // A thread adds up one column of a block, and eight neighbouring threads add up their columns.
+  template <class Vector>
   FASTSEG_DEVICE void write_cells(const Part& part, int first, unsigned count) const {
     const unsigned columns = Blocks * count * 8;
     FASTSEG_ROLLED
@@ -276,7 +282,7 @@ class Epilogue {
       Floats sum{};
       FASTSEG_UNROLL
       for (int r = 0; r < 8; ++r)
-        if (i < columns && exists(y + r, x)) add(sum, widen(staged(block * 64 + r * 8 + column, c)));
+        if (i < columns && exists(y + r, x)) add(sum, widen(staging.template at<Vector>(block * 64 + r * 8 + column, c)));
       FASTSEG_UNROLL
       for (int j = 0; j < 8; ++j) {
         FASTSEG_UNROLL

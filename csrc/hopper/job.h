@@ -7,18 +7,20 @@
 
 namespace fastseg::hopper {
 
-constexpr int kMostSteps = 6;
+constexpr int kMostSteps = 6, kLineBytes = 128;
 using Words = Pack<uint32_t, 4>;  // 8 channels in FP16
 
-// An FP16 tensor, and the box that one TMA copy moves. The innermost axis comes first.
+// An FP16 or INT8 tensor, and the box that one TMA copy moves. The innermost axis comes first.
 struct Boxes {
   uintptr_t data;
   std::array<uint64_t, 4> sides;
   std::array<uint64_t, 3> strides;  // of the outer axes, in bytes
   std::array<uint32_t, 4> box, steps;
+
+  int item_bytes() const { return kLineBytes / box[0]; }  // a box is one line deep
 };
 
-// One convolution in the sum: the layer's own, or its shortcut. A chunk is 64 input channels.
+// One convolution in the sum: the layer's own, or its shortcut. A chunk is one line of input channels.
 struct Term {
   int chunks, rows, columns;
   int stride_y, stride_x, dilation_y, dilation_x, top, left;
@@ -40,6 +42,7 @@ struct Tile {
   // 1 in a transposed convolution of stride 2, where a tile takes every other pixel of every other row. Each
   // of these four phases is a convolution with weights of its own.
   int doubled;
+  bool int8;  // whether the inputs and weights are, so that the sums are INT32
 };
 
 // A window of 1 is no pool. A part gives `rows` x `columns` output pixels.
@@ -47,14 +50,14 @@ struct Pool {
   int window, stride, padding, rows, columns;
 };
 
-// Byte offsets in shared memory. Each group has its own staging and sums.
+// Byte offsets in shared memory. Each group has its own staging, sums and factors.
 struct Shared {
   int weights, weight_stages, patches, patch_stages, patch_slot;
-  int staging, sums, barriers, bytes;
+  int staging, staging_slot, sums, factors, barriers, bytes;
 };
 
 struct Finish {
-  uintptr_t bias;     // floats, padded to whole tiles
+  uintptr_t bias;     // floats, padded to whole tiles. For INT32 sums, each follows its channel's scale.
   int height, width;  // before the pool
   bool skip;          // whether a skip arrives in the staging, to be added first
   bool relu_first;    // or rather after a ReLU, which needs the whole sum in one block
@@ -66,6 +69,9 @@ struct Finish {
   Image cells;                   // FP32 sums of 8 x 8 pixels, times `cell_scale`; or null
   float cell_scale;
   uintptr_t overflow;  // an int that is set if a value does not fit FP16, or null
+  float per_scale;     // the levels in one unit of an INT8 result, or 0
+  float skip_scale;    // of an INT8 skip, or 0
+  float operand_scales[kMostSteps];
   Steps<kMostSteps> steps;
 };
 

@@ -8,7 +8,9 @@
 
 namespace fastseg::hopper {
 
-constexpr int kLineBytes = 128, kLineChannels = 64, kGroupThreads = 128;
+constexpr int kGroupThreads = 128;
+
+FASTSEG_DEVICE int line_channels(bool int8) { return int8 ? kLineBytes : kLineBytes / 2; }
 
 struct Params {
   TensorMap inputs[2], weights, out, skip;
@@ -105,7 +107,7 @@ FASTSEG_DEVICE void load_weights(const Params& params, const Work& work, Ring ri
   }
 }
 
-FASTSEG_DEVICE void load_patches(const Params& params, const Work& work, Ring ring) {
+FASTSEG_DEVICE void load_patches(const Params& params, const Work& work, Ring ring, int line) {
   const Problem& p = work.p;
   FASTSEG_ROLLED
   for (int tile = work.first_tile; tile < p.tile.count; tile += work.tile_step) {
@@ -120,7 +122,7 @@ FASTSEG_DEVICE void load_patches(const Params& params, const Work& work, Ring ri
       if (tile == work.first_tile && !p.settled) wait_for_previous_kernel();
       FASTSEG_ROLLED
       for (int chunk = work.begin(term.chunks), r = 0, s = 0; chunk < work.end(term.chunks);) {
-        ring.fill(params.inputs[t], term.patch_bytes, first + chunk * kLineChannels, left + s * term.dilation_x,
+        ring.fill(params.inputs[t], term.patch_bytes, first + chunk * line, left + s * term.dilation_x,
                   top + r * term.dilation_y, part.image);
         if (++s == columns) s = 0, ++r;
         if (r == rows) r = 0, ++chunk;
@@ -159,8 +161,8 @@ struct Reader {
 
   // The part's pixels begin `first_row` rows into each patch. `next_turn` is a barrier to signal once the
   // last product has been issued, or 0.
-  template <int Blocks, int Sums>
-  FASTSEG_DEVICE void sum(float (&sums)[Blocks][Sums], const Work& work, int first_row, uint32_t next_turn) {
+  template <class Sum, int Blocks, int Sums>
+  FASTSEG_DEVICE void sum(Sum (&sums)[Blocks][Sums], const Work& work, int first_row, uint32_t next_turn) {
     constexpr int kLine = kLineBytes / 16;
     uint32_t used_patch = 0, used_weights = 0;  // released a step late, when their products are done
     FASTSEG_UNROLL

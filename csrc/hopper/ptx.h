@@ -22,9 +22,10 @@ inline TensorMap tensor_map(const Boxes& b) {
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found);
   }();
+  const auto type = b.item_bytes() == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   TensorMap map;
   if (!encode ||
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 4, reinterpret_cast<void*>(b.data), b.sides.data(),
+      encode(&map, type, 4, reinterpret_cast<void*>(b.data), b.sides.data(),
              b.strides.data(), b.box.data(), b.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
     throw std::runtime_error("the driver refused a tensor map");
@@ -110,25 +111,29 @@ FASTSEG_DEVICE void wait_for_products() {
 }
 // Keeps the compiler from moving a write of a sum below the products, or a read above their wait.
 FASTSEG_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+FASTSEG_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-#define FASTSEG_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define FASTSEG_SUMS_16(i) FASTSEG_SUMS_4(i), FASTSEG_SUMS_4(i + 4), FASTSEG_SUMS_4(i + 8), FASTSEG_SUMS_4(i + 12)
-#define FASTSEG_SUMS_32(i) FASTSEG_SUMS_16(i), FASTSEG_SUMS_16(i + 16)
-#define FASTSEG_SUMS_64(i) FASTSEG_SUMS_32(i), FASTSEG_SUMS_32(i + 32)
-#define FASTSEG_SUMS_128(i) FASTSEG_SUMS_64(i), FASTSEG_SUMS_64(i + 64)
+#define FASTSEG_SUMS_4(r, i) r(d[i]), r(d[i + 1]), r(d[i + 2]), r(d[i + 3])
+#define FASTSEG_SUMS_8(r, i) FASTSEG_SUMS_4(r, i), FASTSEG_SUMS_4(r, i + 4)
+#define FASTSEG_SUMS_16(r, i) FASTSEG_SUMS_8(r, i), FASTSEG_SUMS_8(r, i + 8)
+#define FASTSEG_SUMS_32(r, i) FASTSEG_SUMS_16(r, i), FASTSEG_SUMS_16(r, i + 16)
+#define FASTSEG_SUMS_64(r, i) FASTSEG_SUMS_32(r, i), FASTSEG_SUMS_32(r, i + 32)
+#define FASTSEG_SUMS_128(r, i) FASTSEG_SUMS_64(r, i), FASTSEG_SUMS_64(r, i + 64)
 #define FASTSEG_TEN(t) \
   "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define FASTSEG_THIRTY FASTSEG_TEN() FASTSEG_TEN(1) FASTSEG_TEN(2)
 #define FASTSEG_SIXTY FASTSEG_THIRTY FASTSEG_TEN(3) FASTSEG_TEN(4) FASTSEG_TEN(5)
-#define FASTSEG_MULTIPLY(N, SUMS, NAMES, MATRICES)                                                   \
-  FASTSEG_DEVICE void multiply_add(float (&d)[SUMS], uint64_t a, uint64_t b) {                       \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, 1, 0; wgmma.mma_async.sync.aligned.m64n" #N          \
-                 "k16.f32.f16.f16 {" NAMES "}, " MATRICES ", p, 1, 1, 0, 0;}"                        \
-                 : FASTSEG_SUMS_##SUMS(0)                                                            \
-                 : "l"(a), "l"(b));                                                                  \
+#define FASTSEG_PRODUCT(SUM, REGISTER, SUMS, FORM)                                            \
+  FASTSEG_DEVICE void multiply_add(SUM(&d)[SUMS], uint64_t a, uint64_t b) {                   \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, 1, 0; wgmma.mma_async.sync.aligned." FORM ";}" \
+                 : FASTSEG_SUMS_##SUMS(REGISTER, 0)                                           \
+                 : "l"(a), "l"(b));                                                           \
   }
+#define FASTSEG_MULTIPLY(N, SUMS, NAMES, MATRICES)                                                            \
+  FASTSEG_PRODUCT(float, "+f", SUMS, "m64n" #N "k16.f32.f16.f16 {" NAMES "}, " MATRICES ", p, 1, 1, 0, 0") \
+  FASTSEG_PRODUCT(int, "+r", SUMS, "m64n" #N "k32.s32.s8.s8 {" NAMES "}, " MATRICES ", p")
 
-// d += a [64 x 16] times b [N x 16] transposed.
+// d += a [64 x K] times b [N x K] transposed. K is 32 bytes: of FP16 for float sums, or of INT8.
 FASTSEG_MULTIPLY(32, 16, FASTSEG_TEN() "%10,%11,%12,%13,%14,%15", "%16, %17")
 FASTSEG_MULTIPLY(64, 32, FASTSEG_THIRTY "%30,%31", "%32, %33")
 FASTSEG_MULTIPLY(128, 64, FASTSEG_SIXTY "%60,%61,%62,%63", "%64, %65")
@@ -161,6 +166,13 @@ FASTSEG_DEVICE float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
+FASTSEG_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
+FASTSEG_DEVICE float with_bits(uint32_t bits) { return __uint_as_float(bits); }
+
+// INT8 values in one word, the first in its low byte
+
+FASTSEG_DEVICE uint16_t low_bytes(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x40); }
+FASTSEG_DEVICE uint32_t larger_bytes(uint32_t a, uint32_t b) { return __vmaxs4(a, b); }
 
 // Two FP16 values in one word, the first in its low half
 

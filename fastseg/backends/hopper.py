@@ -1,4 +1,4 @@
-"""FP16 convolutions on the CUDA C++ kernel for sm_90."""
+"""FP16 and INT8 convolutions on the CUDA C++ kernel for sm_90."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -15,7 +15,7 @@ from fastseg.backends.widen import widened, widened_memory
 from fastseg.extension import native
 from fastseg.ir import Node, Pool, Step, describe, ops
 from fastseg.kernels import hopper, hopper_tiles
-from fastseg.kernels.hopper import LINE
+from fastseg.kernels.hopper import LINE, LINE_BYTES
 
 FEWEST_CHANNELS = 16  # of a line's 64
 IN_REGISTERS = ("relu", "clamp", "hardswish", "silu")  # the activations that csrc/hopper/epilogue.h unrolls
@@ -64,6 +64,10 @@ class HopperBackend(Backend):
     def takes_slices(self, node: Node) -> bool:
         return True
 
+    def takes_int8(self, node: Node) -> bool:
+        """The inputs of a group need not start at a multiple of 16 bytes, as a TMA copy must."""
+        return node.inputs[0].scale is None or (isinstance(node.op, ops.Conv) and node.op.groups == 1)
+
     def runs_ahead(self, node: Node) -> bool:
         return True
 
@@ -91,10 +95,11 @@ class HopperBackend(Backend):
         assert cut
         weight, bias = self.weights.get(
             tuple(tensor for term in terms for tensor in (term.op.weight, term.op.bias)),
-            ("hopper", terms[0].in_runs, terms[0].bundles, layer.phases),
+            ("hopper", terms[0].in_runs, terms[0].bundles, layer.phases, terms[0].source.scale),
             lambda: hopper.pack(
                 [term.weight(device) for term in terms],
                 torch.stack([term.op.bias for term in terms]).sum(0).to(device),
+                terms[0].scales,
             ),
         )
         described, inputs = [], []
@@ -111,6 +116,7 @@ class HopperBackend(Backend):
         skip, rows, out, doubled = _skip(node), 8 * tile.blocks, memory.buffers[node].data, layer.phases > 1
         in_registers = not layer.stepped and tile.splits == 1
         by_tma = tile.splits == 1 and not node.pool and not doubled and out.shape[3] % 8 == 0
+        by_tma = by_tma and hopper.stores_lines(layer, tile)
         job = native.ConvJob(
             described,
             native.Tile(
@@ -122,6 +128,7 @@ class HopperBackend(Backend):
                 cut.channel_tiles,
                 cut.tiles,
                 doubled,
+                layer.int8_sum,
             ),
             native.Shared(*cut.shared),
             _finish(node, memory, bias, cut.part, in_registers, by_tma),
@@ -135,11 +142,9 @@ class HopperBackend(Backend):
             if tile.splits > 1
             else min(cut.tiles, card.multiprocessors * tile.residents),
         )
-        return _Job(
-            job,
-            device,
-            (tile._replace(residents=0), describe(node), terms[0].in_runs, by_tma, bool(memory.cells)),
-        )
+        types = tuple(source.scale is None for source in node.sources)
+        path = terms[0].in_runs, by_tma, bool(memory.cells)
+        return _Job(job, device, (tile._replace(residents=0), describe(node), types, *path))
 
     def _planned(self, node: Node) -> hopper.Layer:
         """The layer as it runs on plain buffers."""
@@ -149,18 +154,25 @@ class HopperBackend(Backend):
     def _layer(self, node: Node, terms: list[Term]) -> hopper.Layer:
         pool, steps, apart = _pool(node), _steps(node), 2 if isinstance(node.op, ops.Deconv) else 1
         common = all(isinstance(step.op, ops.Activation) and step.op.kind in IN_REGISTERS for step in steps)
+        skip = _skip(node)
         return hopper.Layer(
             node.shape.n,
             (math.ceil(node.shape.h / apart), math.ceil(node.shape.w / apart)),
             self.target.pitch(node.shape.c),
             tuple(term.shape for term in terms),
             (pool.window, pool.stride),
-            _skip(node) is not None,
+            skip is not None,
             len(steps) > 1 or not common,
             _relu_first(node),
             terms[0].bundles is not None,
             apart**2,
+            *(_scale(value) > 0 for value in (node.inputs[0], skip, node)),
         )
+
+
+def _scale(value: Node | None) -> float:
+    """0 unless it is INT8."""
+    return (value and value.scale) or 0.0
 
 
 def _pool(node: Node) -> Pool:
@@ -203,8 +215,11 @@ def _finish(
         out.data.stride(1) // pitch,
         out.data.stride(0) // pitch,
         image(cells) if cells else native.Image(),
-        math.prod(cells.data.shape[1:3]) / math.prod(shape.hw) if cells else 0.0,
+        math.prod(cells.data.shape[1:3]) / math.prod(shape.hw) * (node.scale or 1) if cells else 0.0,
         extension.address(memory.overflow),
+        1 / node.scale if node.scale else 0.0,
+        _scale(_skip(node)),
+        [_scale(step.operand) for step in steps],
         [native_step(step, shape, lambda operand: image(memory.buffers[operand])) for step in steps],
     )
 
@@ -212,5 +227,5 @@ def _finish(
 def _boxes(x: Tensor, rows: int, columns: int, stride: tuple[int, int] = (1, 1)) -> native.Boxes:
     """`x` is N x H x W x C. A box is one line of each of these many pixels."""
     strides = tuple(x.stride(axis) * x.itemsize for axis in (2, 1, 0))
-    box = (LINE, columns * stride[1], rows * stride[0], 1)
+    box = (LINE_BYTES // x.itemsize, columns * stride[1], rows * stride[0], 1)
     return native.Boxes(x.data_ptr(), tuple(x.shape)[::-1], strides, box, (1, stride[1], stride[0], 1))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastseg.backends.base import Buffer, Memory
 from fastseg.ir import Node, ops
-from fastseg.kernels.hopper import LINE
+from fastseg.kernels.hopper import line
 from fastseg.target import Target
 from fastseg.weights import Weights
 
@@ -23,7 +23,7 @@ def widened(node: Node, target: Target, weights: Weights) -> Node:
     op, x = node.op, node.inputs[0]
     assert isinstance(op, ops.Conv | ops.Deconv)
     inputs, outputs = target.pitch(x.shape.c), target.pitch(node.shape.c)
-    pixels = 2 ** max((LINE // inputs).bit_length() - 1, 0)
+    pixels = 2 ** max((line(x.scale is not None) // inputs).bit_length() - 1, 0)
     if pixels == 1 or pixels * outputs > MOST_CHANNELS or x.shape.w % pixels or node.shape.w % pixels:
         return node
     if isinstance(op, ops.Conv) and (op.stride[1], op.dilation[1], op.groups) != (1, 1, 1):
@@ -38,17 +38,24 @@ def widened(node: Node, target: Target, weights: Weights) -> Node:
 
     weight, bias, left = weights.get(
         (op.weight, op.bias),
-        ("widened", type(op).__name__, op.padding),
+        ("widened", type(op).__name__, op.padding, pixels),
         lambda: _spread(op, pixels, inputs, outputs),
     )
     spread = replace(op, weight=weight, bias=bias, padding=(op.padding[0], left))
+    if isinstance(spread, ops.Conv) and (scales := spread.scales) is not None:
+        padded = F.pad(scales, (0, outputs - len(scales)))
+        spread = replace(
+            spread, scales=weights.get(scales, ("widened", pixels), lambda: padded.repeat(pixels))
+        )
     return replace(wide(node), op=spread).reading({source: wide(source) for source in node.sources})
 
 
 def widened_memory(node: Node, wide: Node, memory: Memory) -> Memory:
     """The same bytes, as the values of `wide`. They must be contiguous."""
     buffers = {
-        new: Buffer(memory.buffers[old].data.view(new.shape.n, *new.shape.hw, new.shape.c), new.shape.c)
+        new: Buffer(
+            memory.buffers[old].data.view(new.shape.n, *new.shape.hw, new.shape.c), new.shape.c, new.scale
+        )
         for old, new in zip((node, *node.sources), (wide, *wide.sources), strict=True)
     }
     return replace(memory, buffers=buffers)

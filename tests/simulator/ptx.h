@@ -47,8 +47,9 @@ struct Barrier {
 struct Product {
   uint64_t a, b;
   int columns, batch;
-  std::vector<_Float16> operands;
-  float* sums[128];
+  bool int8;
+  Bytes operands;
+  void* sums[128];
 };
 
 struct Copy {
@@ -107,15 +108,16 @@ inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7)
 template <class Each>
 int each_vector(const Copy& copy, Each each) {
   const Boxes& b = copy.boxes;
-  require(copy.address % 1024 == 0 && copy.corner[0] % 8 == 0, "a box is unaligned");
+  const int size = b.item_bytes(), vector = 16 / size;
+  require(copy.address % 1024 == 0 && copy.corner[0] % vector == 0, "a box is unaligned");
   uint32_t address = copy.address;
   for (int64_t n = copy.corner[3]; n < copy.corner[3] + int(b.box[3]); n += b.steps[3])
     for (int64_t y = copy.corner[2]; y < copy.corner[2] + int(b.box[2]); y += b.steps[2])
       for (int64_t x = copy.corner[1]; x < copy.corner[1] + int(b.box[1]); x += b.steps[1])
-        for (int64_t c = copy.corner[0]; c < copy.corner[0] + 64; c += 8, address += 16) {
+        for (int64_t c = copy.corner[0]; c < copy.corner[0] + 8 * vector; c += vector, address += 16) {
           const bool inside = uint64_t(n) < b.sides[3] && uint64_t(y) < b.sides[2] && uint64_t(x) < b.sides[1];
-          const uintptr_t at = b.data + n * b.strides[2] + y * b.strides[1] + x * b.strides[0] + 2 * c;
-          const int bytes = inside ? 2 * std::clamp<int64_t>(b.sides[0] - c, 0, 8) : 0;
+          const uintptr_t at = b.data + n * b.strides[2] + y * b.strides[1] + x * b.strides[0] + size * c;
+          const int bytes = inside ? size * std::clamp<int64_t>(b.sides[0] - c, 0, vector) : 0;
           each(shared(copy.rank, swizzled(address)), reinterpret_cast<uint8_t*>(at), bytes);
         }
   return address - copy.address;
@@ -140,33 +142,41 @@ inline bool land_a_load(bool must) {
   return true;
 }
 
-// The rows of A, then those of B, 16 values each.
-inline std::vector<_Float16> operands_of(const Product& product) {
-  std::vector<_Float16> values((64 + product.columns) * 16);
+// The rows of A, then those of B, 32 bytes each.
+inline Bytes operands_of(const Product& product) {
+  Bytes values((64 + product.columns) * 32);
   for (int i = 0; i < 64 + product.columns; ++i) {
     const uint64_t matrix = i < 64 ? product.a : product.b;
     require((matrix & ~0x3fff00003fffull) == (1ull << 62 | 1 << 16), "a matrix descriptor has stray bits");
     const int row = i < 64 ? i : i - 64;
     const uint32_t address = (matrix & 0x3fff) * 16 + row / 8 * (matrix >> 32 & 0x3fff) * 16 + row % 8 * 128;
     for (int half = 0; half < 2; ++half)
-      std::memcpy(&values[16 * i + 8 * half], shared(rank(), swizzled(address + 16 * half)), 16);
+      std::memcpy(&values[32 * i + 16 * half], shared(rank(), swizzled(address + 16 * half)), 16);
   }
   return values;
 }
 
-inline void retire(const Product& product) {
-  const auto& in = product.operands;
-  require(!std::memcmp(operands_of(product).data(), in.data(), 2 * in.size()), "a product's operands changed under it");
-  static float b[16][256];
-  for (int i = 0; i < product.columns * 16; ++i) b[i % 16][i / 16] = in[64 * 16 + i];
+template <class Item, class Sum>
+void multiply(const Product& product) {
+  constexpr int kDepth = 32 / sizeof(Item);
+  const Item* in = reinterpret_cast<const Item*>(product.operands.data());
+  static float b[kDepth][256];  // which is exact for one product of INT8
+  for (int i = 0; i < product.columns * kDepth; ++i) b[i % kDepth][i / kDepth] = in[64 * kDepth + i];
   for (int row = 0; row < 64; ++row)
     for (int first = 0; first < product.columns; first += 32) {
       float sum[32] = {};
-      for (int k = 0; k < 16; ++k)
-        for (int i = 0; i < 32; ++i) sum[i] += float(in[16 * row + k]) * b[k][first + i];
-      for (int i = 0; i < 32; ++i)
-        product.sums[row / 16 * 32 + row % 8 * 4 + i % 8 / 2][(first + i) / 8 * 4 + row % 16 / 8 * 2 + i % 2] += sum[i];
+      for (int k = 0; k < kDepth; ++k)
+        for (int i = 0; i < 32; ++i) sum[i] += float(in[kDepth * row + k]) * b[k][first + i];
+      for (int i = 0; i < 32; ++i) {
+        Sum* sums = static_cast<Sum*>(product.sums[row / 16 * 32 + row % 8 * 4 + i % 8 / 2]);
+        sums[(first + i) / 8 * 4 + row % 16 / 8 * 2 + i % 2] += Sum(sum[i]);
+      }
     }
+}
+
+inline void retire(const Product& product) {
+  require(operands_of(product) == product.operands, "a product's operands changed under it");
+  product.int8 ? multiply<int8_t, int>(product) : multiply<_Float16, float>(product);
 }
 
 // The previous kernel ends only when nothing else can happen.
@@ -195,7 +205,7 @@ using simulator::require;
 using TensorMap = Boxes;
 
 inline TensorMap tensor_map(const Boxes& b) {
-  bool valid = b.data % 16 == 0 && b.box[0] == 64 && b.steps[0] == 1;
+  bool valid = b.data % 16 == 0 && (b.box[0] == 64 || b.box[0] == 128) && b.steps[0] == 1;
   for (int i = 0; i < 4; ++i)
     valid &= b.sides[i] - 1 < 1ull << 32 && b.box[i] - 1 < 256 && b.steps[i] - 1 < 8;
   for (int i = 0; i < 3; ++i)
@@ -288,13 +298,14 @@ inline void wait_until_stores_have_read() {
 
 inline void begin_products() {}
 inline void commit_products() { ++simulator::thread().batches; }
-inline void pin(float&) {}
-template <int Sums>
-void multiply_add(float (&d)[Sums], uint64_t a, uint64_t b) {
+template <class Sum>
+void pin(Sum&) {}
+template <class Sum, int Sums>
+void multiply_add(Sum (&d)[Sums], uint64_t a, uint64_t b) {
   auto& group = simulator::block().groups[threadIdx.x / 128];
   const size_t index = simulator::thread().products++ - group.retired;
   if (index == group.pending.size()) {
-    group.pending.push_back({a, b, 2 * Sums, simulator::thread().batches});
+    group.pending.push_back({a, b, 2 * Sums, simulator::thread().batches, std::is_same_v<Sum, int>});
     group.pending.back().operands = operands_of(group.pending.back());
   }
   simulator::Product& product = group.pending[index];
@@ -322,6 +333,15 @@ inline void store_fragment(uint32_t address, const Words& words) {
 
 inline float saturated(float value) { return value > 0 ? std::min(value, 1.0f) : 0; }
 inline float reciprocal(float value) { return 1 / value; }
+inline uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float with_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+inline uint16_t low_bytes(uint32_t first, uint32_t second) { return (first & 0xff) | second << 8; }
+inline uint32_t larger_bytes(uint32_t a, uint32_t b) {
+  uint32_t all = 0;
+  for (int shift = 0; shift < 32; shift += 8) all |= uint8_t(std::max<int8_t>(a >> shift, b >> shift)) << shift;
+  return all;
+}
 
 inline uint32_t narrow(float first, float second) {
   const _Float16 pair[] = {_Float16(first), _Float16(second)};

@@ -7,7 +7,7 @@ using namespace fastseg;
 
 namespace {
 
-// Memory that the previous kernel is still writing holds NaN until that kernel ends.
+// Memory that the previous kernel is still writing holds NaN, or -1 in INT8, until that kernel ends.
 struct Unfinished {
   std::vector<std::pair<uint8_t*, simulator::Bytes>> spans;
 
@@ -20,14 +20,14 @@ struct Unfinished {
     for (size_t n = 0; n < b.sides[3]; ++n)
       for (size_t y = 0; y < b.sides[2]; ++y)
         for (size_t x = 0; x < b.sides[1]; ++x)
-          hide(b.data + n * b.strides[2] + y * b.strides[1] + x * b.strides[0], 2 * b.sides[0]);
+          hide(b.data + n * b.strides[2] + y * b.strides[1] + x * b.strides[0], b.item_bytes() * b.sides[0]);
   }
   void hide(const Image& in) {
     hide(in, in.width, in.height * in.width);
   }
   // Pixel by pixel, because other values may lie between them.
   void hide(const Image& in, size_t row_stride, size_t image_stride) {
-    const size_t size = in.type == Type::float16 ? 2 : 4;
+    const size_t size = in.type == Type::int8 ? 1 : in.type == Type::float16 ? 2 : 4;
     for (int n = 0; n < in.batch; ++n)
       for (int i = 0; i < in.height * in.width; ++i) {
         const size_t pixel = n * image_stride + i / in.width * row_stride + i % in.width;
