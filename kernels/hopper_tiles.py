@@ -8,12 +8,12 @@ from typing import NamedTuple
 from .hopper import LINE, LINE_BYTES, Cut, Layer, Tile, cut, stores_lines
 from .tiles import Card
 
-# (groups, blocks, channels). csrc/hopper/conv.h has a kernel for each pair of the last two,
-# and another for INT8 sums if it has 64 channels or more.
+# (groups, blocks, channels). csrc/hopper/conv.h has a kernel for each pair of the last two.
 SHAPES = [
     (1, 1, 32), (1, 2, 32), (2, 1, 32), (2, 2, 32), (1, 1, 64), (1, 2, 64), (2, 1, 64), (2, 2, 64),
     (1, 1, 128), (1, 2, 128), (2, 1, 128), (2, 1, 256),
 ]  # fmt: skip
+INT8_SHAPES = [shape for shape in SHAPES if shape[2] in (64, 128)]  # those with a kernel for integer sums
 
 
 class Costs(NamedTuple):
@@ -63,7 +63,7 @@ def estimate(layer: Layer, tile: Tile, pieces: Cut, card: Card, costs: Costs = F
     sums = tile.blocks * tile.channels
     epilogue = costs.epilogue + sums * layer.skip * costs.skip + (sums > 128) * costs.largest
     epilogue += sums * layer.int8_result * LEVELS
-    if layer.stepped or tile.splits > 1 or not stores_lines(layer, tile):
+    if layer.stepped or tile.splits > 1:
         vectors = tile.blocks * min(tile.channels, layer.channels) / 16 / tile.splits
         epilogue += math.ceil(vectors) * ROUND_OF_STEPS * (1 if layer.stepped else 0.5)
 
@@ -104,13 +104,12 @@ def _candidates(layer: Layer, card: Card) -> Iterator[tuple[Tile, Cut]]:
                 return
 
     narrow = layer.channels <= 32 and not layer.int8_sum
-    for groups, blocks, channels in SHAPES:
-        # A tile of 32 stores a whole line of 64, so it must be the only one.
+    for groups, blocks, channels in INT8_SHAPES if layer.int8_sum else SHAPES:
+        shape = Tile(groups, blocks, channels, 1, 0)
         if (channels == 32) != narrow or channels >= max(2 * layer.channels, 128):
             continue
-        if layer.grouped and channels > LINE:
+        if channels > LINE if layer.grouped else not stores_lines(layer, shape):
             continue
-        shape = Tile(groups, blocks, channels, 1, 0)
         for residents in range(1, shape.most_residents + 1):
             for tile, pieces in fitted(shape._replace(residents=residents)):
                 yield tile, pieces

@@ -13,7 +13,7 @@ from fastseg import reference
 from fastseg.backends import Buffer, HopperBackend, Memory, TorchBackend
 from fastseg.ir import Pool, Step, ops
 from fastseg.kernels.hopper import Tile
-from fastseg.kernels.hopper_tiles import SHAPES
+from fastseg.kernels.hopper_tiles import INT8_SHAPES
 from fastseg.weights import Weights
 
 IN, SKIP, OUT = 0.021, 0.017, 0.019  # scales at which a few values saturate
@@ -151,7 +151,7 @@ def test_layer(case, sliced, hopper):
 
 @pytest.mark.parametrize(
     "tile",
-    [Tile(2, 1, 128, 1, 0), Tile(1, 1, 64, 1, 0, 2), *(seldom(Tile(*s, 1, 0)) for s in SHAPES[4:])],
+    [Tile(2, 1, 128, 1, 0), Tile(1, 1, 64, 1, 0, 2), *(seldom(Tile(*s, 1, 0)) for s in INT8_SHAPES)],
     ids=str,
 )
 def test_every_mix_of_types_runs_and_has_a_self_check_of_its_own(tile, hopper, monkeypatch):
@@ -161,7 +161,7 @@ def test_every_mix_of_types_runs_and_has_a_self_check_of_its_own(tile, hopper, m
 
 
 @pytest.mark.parametrize("halo", [seldom(0), 1])
-@pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape[2] > 32], ids=str)
+@pytest.mark.parametrize("shape", INT8_SHAPES, ids=str)
 def test_every_tile_overwrites_its_skip(shape, halo, hopper, monkeypatch):
     force(monkeypatch, Tile(*shape, 1, halo))
     node = residual(value(1, 144, 33, 9), shape[2] + 16)

@@ -1,6 +1,5 @@
 """The Hopper kernel's tile choice against recorded H100 timings, and its code as nvcc built it."""
 
-import itertools
 import re
 import subprocess
 
@@ -37,9 +36,8 @@ def test_the_built_kernels_suit_their_tiles():
         (int(blocks), int(channels), sums): (int(used), int(stack))
         for blocks, channels, sums, used, stack in found
     }
-    for shape, sums in itertools.product(hopper_tiles.SHAPES, "fi"):
-        if (shape[2], sums) == (32, "i"):
-            continue
+    shapes = {"f": hopper_tiles.SHAPES, "i": hopper_tiles.INT8_SHAPES}
+    for sums, shape in [(sums, shape) for sums in shapes for shape in shapes[sums]]:
         tile, (registers, spilled) = hopper.Tile(*shape, 1, 0), kernels[shape[1], shape[2], sums]
         warps_on_a_quarter = -(-tile.most_residents * (4 * tile.groups + 2) // 4)
         assert spilled == 0

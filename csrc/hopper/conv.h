@@ -68,15 +68,16 @@ __global__ void __launch_bounds__(2 * kGroupThreads + kLoaderThreads, Blocks * C
 
 using Kernel = void (*)(Params);
 
-// Few INT8 layers are narrow enough for a tile of 32 to repay its compile time.
+// With integer sums, few layers are narrow enough for a tile of 32, and one of 256 was slower on an H100.
 template <class Sum>
 Kernel kernel_for(const Tile& tile) {
   const bool one = tile.blocks == 1;
-  if constexpr (std::is_same_v<Sum, float>)
+  if constexpr (std::is_same_v<Sum, float>) {
     if (tile.channels == 32) return one ? conv<1, 32, Sum> : conv<2, 32, Sum>;
+    if (tile.channels == 256 && one) return conv<1, 256, Sum>;
+  }
   if (tile.channels == 64) return one ? conv<1, 64, Sum> : conv<2, 64, Sum>;
   if (tile.channels == 128) return one ? conv<1, 128, Sum> : conv<2, 128, Sum>;
-  if (tile.channels == 256 && one) return conv<1, 256, Sum>;
   throw std::runtime_error("no kernel has this tile");
 }
 
