@@ -5,9 +5,10 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fastseg import __version__
-from fastseg.errors import OutputError, one_line
+from fastseg.errors import InputError, OutputError, one_line
 
 
 class Draft:
@@ -16,9 +17,8 @@ class Draft:
     def __init__(self, final: Path) -> None:
         self._name, self._final = final, Path(os.path.realpath(final))
         self.path = self._final.parent / f".fastseg-{secrets.token_hex(4)}.partial"
+        check_replaceable(final)
         with reporting(final):
-            if final.exists() and not (final.is_file() and os.access(final, os.W_OK)):
-                raise unwritable(final, "it is read-only" if final.is_file() else "it is not a file")
             self.path.touch(exist_ok=False)
 
     def publish(self) -> None:
@@ -28,6 +28,12 @@ class Draft:
     def close(self) -> None:
         """Removes the draft, unless it was published."""
         self.path.unlink(missing_ok=True)
+
+
+def check_replaceable(path: Path) -> None:
+    with reporting(path):
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise unwritable(path, "it is read-only" if path.is_file() else "it is not a file")
 
 
 def cache_folder() -> Path:
@@ -42,6 +48,15 @@ def write(path: Path, content: bytes) -> None:
     with contextlib.closing(Draft(path)) as draft, reporting(path):
         draft.path.write_bytes(content)
         draft.publish()
+
+
+def identity(path: Path | str) -> tuple[int, int] | None:
+    """The same for a file and every link to it."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def make_folder_for(path: Path) -> None:
@@ -60,3 +75,9 @@ def reporting(name: Path | str, *library_errors: type[Exception]) -> Iterator[No
 
 def unwritable(name: Path | str, cause: str) -> OutputError:
     return OutputError(f"cannot write {name}: {cause}")
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path must be a string or a Path, not {type(path).__name__}")
+    return Path(path)
