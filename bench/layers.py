@@ -1,4 +1,4 @@
-"""Each tile's time on each convolution of the suite's trunks, in FP16 on an H100 80GB.
+"""Each tile's time on each convolution of the suite's trunks, on an H100 80GB.
 
 The times are those of prototypes of the kernels, with the same main loops, under torch 2.11, Triton 3.6 and
 CUDA 13.0: the median of a CUDA graph that repeats the layer. A stem appears as a window of 64 values.
@@ -33,7 +33,7 @@ class Layer(NamedTuple):
         return down, across
 
 
-def timings(kernel: str) -> dict[Layer, dict[tuple[int, ...], float]]:
+def timings(kernel: str, dtype: str = "fp16") -> dict[Layer, dict[tuple[int, ...], float]]:
     """Microseconds by layer and tile.
 
     A tile of "hopper" is (warpgroups, blocks, channels, per multiprocessor, halo). One of "triton-pointers"
@@ -42,7 +42,7 @@ def timings(kernel: str) -> dict[Layer, dict[tuple[int, ...], float]]:
     found: dict[Layer, dict[tuple[int, ...], float]] = defaultdict(dict)
     with Path(__file__).with_name("h100-layers.csv").open() as file:
         for row in csv.DictReader(file):
-            if row["kernel"] == kernel:
+            if (row["kernel"], row["dtype"]) == (kernel, dtype):
                 layer = Layer(*(int(row[field]) for field in Layer._fields))
                 found[layer][tuple(map(int, row["tile"].split()))] = float(row["us"])
     return dict(found)

@@ -15,18 +15,22 @@ from fastseg.target import Card
 H100 = Card("H100", 90, 132, 232448)
 FITTED = ["pan-resnet18 512x512", "fcn-resnet50 512x512"]
 SEEN = {layer for name in FITTED for layer in TRUNKS[name]}
-TIMES = {
-    layer: {hopper.Tile(*tile): time for tile, time in times.items()}
-    for layer, times in timings("hopper").items()
-}
+TIMES, INT8_TIMES = (
+    {
+        layer: {hopper.Tile(*tile): time for tile, time in times.items()}
+        for layer, times in timings("hopper", dtype).items()
+    }
+    for dtype in ("fp16", "int8")
+)
 
 
-def as_hopper(layer: Layer) -> hopper.Layer:
-    """A layer of 24 channels was timed with tiles of 64."""
-    term = hopper.Term(layer.cin // 64, (layer.r, layer.s), (layer.stride,) * 2, (layer.dilation,) * 2)
-    window = 2 if layer.pool else 1
+def as_hopper(layer: Layer, int8: bool = False) -> hopper.Layer:
+    """A layer of 24 channels was timed with tiles of one line."""
+    line, window, skip = hopper.line(int8), 2 if layer.pool else 1, bool(layer.residual)
+    term = hopper.Term(layer.cin // line, (layer.r, layer.s), (layer.stride,) * 2, (layer.dilation,) * 2)
     size = math.ceil(layer.out[0] / window), math.ceil(layer.out[1] / window)
-    return hopper.Layer(1, size, max(layer.cout, 64), (term,), (window, window), bool(layer.residual))
+    plain = hopper.Layer(1, size, max(layer.cout, line), (term,), (window, window), skip)
+    return plain._replace(int8_sum=int8, int8_skip=int8 and skip, int8_result=int8)
 
 
 def fit() -> Costs:
@@ -50,22 +54,26 @@ def fit() -> Costs:
     return Costs(*(float(f"{math.exp(log):.3g}") for log in logs))
 
 
-def excess(layers: list[Layer]) -> float:
-    """The chosen tiles' time over the best tiles', less one."""
+def excess(layers: list[Layer], int8: bool = False) -> float:
+    """The chosen tiles' time over the best tiles', less one. Only wide layers were timed in INT8."""
+    times = INT8_TIMES if int8 else TIMES
+    layers = [layer for layer in layers if not int8 or layer in times]
 
     def chosen(layer: Layer) -> float:
-        return next(TIMES[layer][t] for t in hopper_tiles.ranked(as_hopper(layer), H100) if t in TIMES[layer])
+        return next(
+            times[layer][t] for t in hopper_tiles.ranked(as_hopper(layer, int8), H100) if t in times[layer]
+        )
 
-    return sum(map(chosen, layers)) / sum(min(TIMES[layer].values()) for layer in layers) - 1
+    return sum(map(chosen, layers)) / sum(min(times[layer].values()) for layer in layers) - 1
 
 
 def main() -> None:
     print(f"fitted: {fit()}\nin use: {Costs()}\n")
-    print(f"{'trunk':26}{'all layers':>12}{'unseen layers':>15}")
+    print(f"{'trunk':26}{'all layers':>12}{'unseen layers':>15}{'INT8':>8}")
     for name, layers in TRUNKS.items():
         unseen = [layer for layer in layers if layer not in SEEN]
         note = "fitted" if name in FITTED else f"{excess(unseen):.1%}" if unseen else "none"
-        print(f"{name:26}{excess(layers):12.1%}{note:>15}")
+        print(f"{name:26}{excess(layers):12.1%}{note:>15}{excess(layers, int8=True):8.1%}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .hopper import LINE, LINE_BYTES, Cut, Layer, Tile, cut, stores_lines
+from .hopper import LINE, LINE_BYTES, WIDEST, Cut, Layer, Tile, cut, stores_lines
 from .tiles import Card
 
 # (groups, blocks, channels). csrc/hopper/conv.h has a kernel for each pair of the last two.
@@ -13,7 +13,8 @@ SHAPES = [
     (1, 1, 32), (1, 2, 32), (2, 1, 32), (2, 2, 32), (1, 1, 64), (1, 2, 64), (2, 1, 64), (2, 2, 64),
     (1, 1, 128), (1, 2, 128), (2, 1, 128), (2, 1, 256),
 ]  # fmt: skip
-INT8_SHAPES = [shape for shape in SHAPES if shape[2] in (64, 128)]  # those with a kernel for integer sums
+# Those with a kernel for integer sums. A tile of 256 was the fastest on none of 75 INT8 layers.
+INT8_SHAPES = [shape for shape in SHAPES if shape[2] in (64, 128)]
 
 
 class Costs(NamedTuple):
@@ -35,7 +36,7 @@ class Costs(NamedTuple):
 
 
 FITTED = Costs()
-LEVELS = 0.0  # in the epilogue of an INT8 result, for each block and each channel
+LEVELS = 0.002  # more in the epilogue of an INT8 result, for each block and each channel
 # Estimates, since no timing covers these paths. SPLIT errs high, so that only a clear gain splits.
 SPLIT = 2.0
 ROUND_OF_STEPS = 0.5  # for each vector that a thread takes through a stepped epilogue
@@ -108,7 +109,8 @@ def _candidates(layer: Layer, card: Card) -> Iterator[tuple[Tile, Cut]]:
         shape = Tile(groups, blocks, channels, 1, 0)
         if (channels == 32) != narrow or channels >= max(2 * layer.channels, 128):
             continue
-        if channels > LINE if layer.grouped else not stores_lines(layer, shape):
+        widest = LINE if layer.grouped else 128 if layer.int8_result else WIDEST
+        if channels > widest or not (layer.grouped or stores_lines(layer, shape)):
             continue
         for residents in range(1, shape.most_residents + 1):
             for tile, pieces in fitted(shape._replace(residents=residents)):

@@ -11,9 +11,12 @@ from test_hopper import few_multiprocessors, force, seldom
 
 from fastseg import reference
 from fastseg.backends import Buffer, HopperBackend, Memory, TorchBackend
-from fastseg.ir import Pool, Step, ops
+from fastseg.engine.base import Engine
+from fastseg.ir import Graph, Node, Pool, Step, ops
 from fastseg.kernels.hopper import Tile
 from fastseg.kernels.hopper_tiles import INT8_SHAPES
+from fastseg.plan.choice import Policy
+from fastseg.plan.planner import plan
 from fastseg.weights import Weights
 
 IN, SKIP, OUT = 0.021, 0.017, 0.019  # scales at which a few values saturate
@@ -197,3 +200,16 @@ def test_ties_go_to_the_even_level_and_large_values_saturate(steps, hopper):
 def test_groups_of_an_int8_input_are_left_to_others(hopper):
     node = layer(value(1, 48, 5, 5), 48, 3, groups=6)
     assert not HopperBackend(hopper, torch.float16, Weights()).takes_int8(node)
+
+
+def test_a_planned_network_stays_on_the_kernel_and_passes_its_self_checks(hopper):
+    x = then(layer(source(1, 40, 9, 10), 48, 3, padding=1), RELU, scale=IN)
+    inner = then(layer(x, 144), RELU, scale=SKIP)
+    block = then(layer(then(layer(inner, 32), RELU), 144, 3, padding=1), Step(ops.Add(), inner), RELU)
+    joined = Node(ops.Concat(), (x, then(layer(block, 80), scale=IN)), x.shape._replace(c=128), scale=IN)
+    graph, picture = Graph((layer(joined, 21),)), torch.randn(1, 40, 9, 10).half().float()
+    planned = plan(graph, hopper, torch.float16, Weights(), {}, Policy())
+    assert [task.backend.name for task in planned.tasks[1:]] == ["hopper"] * 6
+    (found,) = Engine(planned, True).run(picture.permute(0, 2, 3, 1), torch.clone)
+    (expected,) = reference.run(graph, picture)
+    assert (found.cpu() - expected).abs().mean() < 2e-2 * expected.abs().mean()

@@ -16,6 +16,7 @@ def test_within_a_tenth_of_the_best_tiles(trunk):
     unseen = [layer for layer in TRUNKS[trunk] if layer not in tiles_hopper.SEEN]
     assert tiles_hopper.excess(TRUNKS[trunk]) < 0.1
     assert not unseen or tiles_hopper.excess(unseen) < 0.1
+    assert tiles_hopper.excess(TRUNKS[trunk], int8=True) < 0.05
 
 
 def test_a_long_sum_on_few_tiles_is_split_and_a_large_layer_is_not():
@@ -36,8 +37,8 @@ def test_the_built_kernels_suit_their_tiles():
         (int(blocks), int(channels), sums): (int(used), int(stack))
         for blocks, channels, sums, used, stack in found
     }
-    shapes = {"f": hopper_tiles.SHAPES, "i": hopper_tiles.INT8_SHAPES}
-    for sums, shape in [(sums, shape) for sums in shapes for shape in shapes[sums]]:
+    built = [(shape, "f") for shape in hopper_tiles.SHAPES] + [(s, "i") for s in hopper_tiles.INT8_SHAPES]
+    for shape, sums in built:
         tile, (registers, spilled) = hopper.Tile(*shape, 1, 0), kernels[shape[1], shape[2], sums]
         warps_on_a_quarter = -(-tile.most_residents * (4 * tile.groups + 2) // 4)
         assert spilled == 0

@@ -5,7 +5,7 @@
 // thread can take whole vectors of 8 channels in a loop that is not unrolled.
 #pragma once
 
-#include "staging.h"
+#include "stores.h"
 
 namespace fastseg::hopper {
 
@@ -121,8 +121,9 @@ class Epilogue {
       });
       commit_stores();
     }
-    if (!f.by_tma) int8_result() ? write_pooled<Levels>(part, first, count) : write_pooled<Words>(part, first, count);
-    if (f.cells.data) int8_result() ? write_cells<Levels>(part, first, count) : write_cells<Words>(part, first, count);
+    const Stores<Blocks, Channels> stores{work.p, staging, part, first, unsigned(count)};
+    if (!f.by_tma) int8_result() ? stores.template pooled<Levels>() : stores.template pooled<Words>();
+    if (f.cells.data) int8_result() ? stores.template cells<Levels>() : stores.template cells<Words>();
     if (skip && (!f.by_tma || f.cells.data)) sync_group(group);  // the next skip lands on what these read
     if (split) wait_for_cluster();  // shared memory must outlive the other blocks' reads
   }
@@ -202,19 +203,13 @@ class Epilogue {
     }
   }
 
-  // In the output, of pixels that lie this far apart in a tile.
-  FASTSEG_DEVICE int apart(int pixels) const { return pixels << work.p.tile.doubled; }
-  FASTSEG_DEVICE bool exists(int y, int x) const {
-    return unsigned(y) < unsigned(f.height) && unsigned(x) < unsigned(f.width);
-  }
-
   // A cluster's sums are added in the order of its ranks, so that results repeat exactly.
   FASTSEG_DEVICE void apply_steps(const Part& part, int first, unsigned count) {
     FASTSEG_ROLLED
     for (unsigned i = thread; i < kPixels * count; i += kGroupThreads) {
       const int pixel = i / count, c = 8 * (first + i % count);
-      const int y = part.row + apart(pixel / 8), x = part.column + apart(pixel % 8);
-      if (!exists(y, x)) continue;
+      const int y = part.row + work.p.tile.apart(pixel / 8), x = part.column + work.p.tile.apart(pixel % 8);
+      if (!f.has(y, x)) continue;
       Floats value{};
       if (work.p.tile.splits == 1) {
         value = load<8>(spilled(pixel, c));
@@ -233,64 +228,6 @@ class Epilogue {
       });
       if (int8_result()) staging.template at<Levels>(pixel, c) = to_levels(value, f.per_scale);
       else staging.template at<Words>(pixel, c) = narrowed(value.lane, kLowest);
-    }
-  }
-
-  // Rounding keeps the order of values, so it may precede the pool.
-  template <class Vector>
-  FASTSEG_DEVICE void write_pooled(const Part& part, int first, unsigned count) const {
-    const Pool& pool = f.pool;
-    FASTSEG_ROLLED
-    for (unsigned i = thread; i < pool.rows * pool.columns * count; i += kGroupThreads) {
-      const unsigned cell = i / count;
-      const int c = 8 * (first + i % count), down = cell / pool.columns, across = cell % pool.columns;
-      const int y = part.out_row + apart(down), x = part.out_column + apart(across);
-      if (!f.out.has(y, x)) continue;
-      // The window, less what lies past an edge.
-      const int top = most(down * pool.stride, -part.row), left = most(across * pool.stride, -part.column);
-      const int bottom = least(down * pool.stride + pool.window, f.height - part.row);
-      const int right = least(across * pool.stride + pool.window, f.width - part.column);
-      Vector best;
-      set_lowest(best);
-      FASTSEG_ROLLED
-      for (int r = top; r < bottom; ++r) {
-        FASTSEG_ROLLED
-        for (int s = left; s < right; s += 4) {  // four loads in flight
-          FASTSEG_UNROLL
-          for (int k = 0; k < 4; ++k) {
-            if (s + k >= right) break;
-            keep_larger(best, staging.template at<Vector>(r * 8 + s + k, c));
-          }
-        }
-      }
-      const int64_t pixel = int64_t{part.image} * f.image_stride + y * f.row_stride + x;
-      const uintptr_t to = f.out.data + (pixel * f.out.pitch + part.channel + c) * (sizeof(Vector) / 8);
-      if (f.out.channels > 4) *reinterpret_cast<Vector*>(to) = best;
-      else *reinterpret_cast<Pack<uint32_t, 2>*>(to) = {{best.lane[0], best.lane[1]}};
-    }
-  }
-
-  // A thread adds up one column of a block, and eight neighbouring threads add up their columns.
-  template <class Vector>
-  FASTSEG_DEVICE void write_cells(const Part& part, int first, unsigned count) const {
-    const unsigned columns = Blocks * count * 8;
-    FASTSEG_ROLLED
-    for (unsigned round = 0; round < columns; round += kGroupThreads) {
-      const unsigned i = round + thread;
-      const int column = i % 8, c = 8 * (first + i / 8 % count), block = i / 8 / count;
-      const int y = part.row + 8 * block, x = part.column + column;
-      Floats sum{};
-      FASTSEG_UNROLL
-      for (int r = 0; r < 8; ++r)
-        if (i < columns && exists(y + r, x)) add(sum, widen(staging.template at<Vector>(block * 64 + r * 8 + column, c)));
-      FASTSEG_UNROLL
-      for (int j = 0; j < 8; ++j) {
-        FASTSEG_UNROLL
-        for (int mask = 1; mask < 8; mask *= 2) sum.lane[j] += from_lane_xor(sum.lane[j], mask);
-        sum.lane[j] *= f.cell_scale;
-      }
-      if (i < columns && column == 0 && exists(y, x))
-        *reinterpret_cast<Floats*>(f.cells.at<float>(part.image, y / 8, x / 8) + part.channel + c) = sum;
     }
   }
 };

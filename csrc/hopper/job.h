@@ -43,6 +43,9 @@ struct Tile {
   // of these four phases is a convolution with weights of its own.
   int doubled;
   bool int8;  // whether the inputs and weights are, so that the sums are INT32
+
+  // In the output, of pixels that lie this far apart in a tile.
+  FASTSEG_PIXEL int apart(int pixels) const { return pixels << doubled; }
 };
 
 // A window of 1 is no pool. A part gives `rows` x `columns` output pixels.
@@ -73,6 +76,8 @@ struct Finish {
   float skip_scale;    // of an INT8 skip, or 0
   float operand_scales[kMostSteps];
   Steps<kMostSteps> steps;
+
+  FASTSEG_PIXEL bool has(int y, int x) const { return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width); }
 };
 
 struct Problem {
