@@ -8,6 +8,7 @@ import torch
 from fastseg import passes
 from fastseg.engine.base import Engine
 from fastseg.ir import Graph, Node, Shape, ops
+from fastseg.plan.choice import Policy
 from fastseg.plan.planner import plan
 from fastseg.weights import Weights
 
@@ -89,5 +90,6 @@ def inverted_residual(x, wide, hidden):
 
 def engine_for(output, target, dtype=torch.float16):
     return Engine(
-        plan(passes.optimise(Graph((output,))), target, dtype, Weights(), {}), dtype == torch.float16
+        plan(passes.optimise(Graph((output,))), target, dtype, Weights(), {}, Policy()),
+        dtype == torch.float16,
     )
