@@ -38,14 +38,16 @@ class Figure(NamedTuple):
 
 def figures(results: Record) -> list[Record]:
     """`met` is None where there is no target, and for an H100's target on a CPU."""
-    found = []
+    found, gpu = [], results["machine"]["gpu"]
     for part, cases in results["parts"].items():
         measured = _measured(cases)
         each = [
-            (case, figure) for case, record in measured.items() for figure in _of_case(part, case, record)
+            (case, figure)
+            for case, record in measured.items()
+            for figure in _of_case(part, case, record, gpu)
         ]
         for case, figure in [*((None, mean) for mean in _means(part, measured)), *each]:
-            judged = figure.target and (results["machine"]["gpu"] or figure.on_any_machine)
+            judged = figure.target and (gpu or figure.on_any_machine)
             met = BOUNDS[figure.target[0]](figure.value, figure.target[1]) if judged else None
             found.append({"part": part, "case": case, **figure._asdict(), "met": met})
     return found
@@ -127,11 +129,11 @@ def _on_a_cpu(part: str, record: Record, peers: Mapping[str, Record]) -> Iterato
         yield Figure("Speed over eager", peers["eager"]["ratio"], "x", ("at least", 1), True)
 
 
-def _of_case(part: str, case: str, record: Record) -> Iterator[Figure]:
+def _of_case(part: str, case: str, record: Record, gpu: bool) -> Iterator[Figure]:
     match part:
         case "suite" | "sizes" | "large" | "families" | "cpu" | "classes":
             peers = _peers(record)
-            if not record["machine"]["gpu"]:
+            if not gpu:
                 yield from _on_a_cpu(part, record, peers)
             if BASELINE in peers:
                 target = _target(part, EACH_PAN if case.startswith("pan") else EACH_CASE)

@@ -1,6 +1,7 @@
 """`fastseg bench` and bench/. No test depends on how long anything takes, or builds with Inductor."""
 
 import contextlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -140,10 +141,14 @@ def test_json_is_alone_whatever_prints(tmp_path):
     assert own["median_ms"] <= own["p90_ms"] <= own["p99_ms"]
 
 
-def test_onnx_runtime_agrees(command):
-    needs("onnx", "onnxruntime", "onnxscript")
-    result, rows = command("--peers", "onnxruntime", "--order", "bgr")
-    assert rows["onnxruntime"]["agreement"] > 0.998
+@pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
+def test_peers_that_read_onnx_agree(peer, command):
+    needs("onnx", "onnxscript")
+    if not importlib.util.find_spec(peer):  # importing OpenVINO here would send its usage statistics
+        pytest.skip(f"needs {peer}, of the `bench` extra")
+    result, rows = command("--peers", peer, "--order", "bgr")
+    assert rows[peer]["agreement"] > 0.998
+    assert "openvino_telemetry" not in sys.modules
     assert result["classes_in_mask"] > 1
 
 
@@ -171,7 +176,7 @@ def test_peers_that_fail_or_disagree(monkeypatch, capsys):
         "onnxruntime": [peers.Setup("", partial, ("not_a_module",))],
         "tensorrt": [peers.Setup("", broken)],
     }
-    monkeypatch.setattr(peers, "setups", lambda name, *_: setups[name])
+    monkeypatch.setattr(peers, "setups", lambda name, *_: setups.get(name, setups["tensorrt"]))
     assert main(TINY) == 0
     lines = capsys.readouterr().out.splitlines()
     assert "WRONG 0.00%" in next(line for line in lines if line.startswith("eager "))
@@ -419,6 +424,17 @@ def test_figures_are_judged_against_their_targets():
     cases[str(suite.SUITE[0])] = result(99, agrees=False)
     assert verdicts(results(suite=cases))[1] == (3.31, None)
     assert "WRONG MASK" in targets.markdown(results(suite=cases))
+
+
+def test_a_cpu_is_judged_against_onnx_runtime():
+    def against(model, size):
+        record = result(1.9) | {"model": model, "size": size}
+        record["contenders"][2]["name"] = "onnxruntime"
+        return record
+
+    cases = [("pan-resnet18", [512, 512]), ("pan-resnet18", [352, 480]), ("fcn-resnet50", [512, 512])]
+    measured = {str(case): against(*case) for case in cases}
+    assert verdicts(results(gpu=False, cpu=measured)) == [(1.9, False), (1.9, True), (1.9, True)]
 
 
 def test_differences_are_judged_in_their_units():
