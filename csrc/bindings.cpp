@@ -1,4 +1,5 @@
 // The module takes addresses and a stream handle, so that one build serves every version of torch.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,6 +7,7 @@
 #include <vector>
 
 #include "cpu/bindings.h"
+#include "crew.h"
 #include "jobs.h"
 
 namespace py = pybind11;
@@ -157,6 +159,7 @@ PYBIND11_MODULE(_native, m) {
   bind_pixel_jobs(m), bind_layers(m), bind_pyramid(m), bind_hopper(m);
   cpu::bind(m.def_submodule("cpu"));
   m.def("run_on_cpu", run_on_cpu, py::call_guard<py::gil_scoped_release>());
+  m.def("gather_crew", Crew::gather, py::call_guard<py::gil_scoped_release>());
   m.def("limit_vectors", limit_vectors);
   m.def("run_on_gpu", [](const Job& job, int device, uintptr_t stream, bool dependent) {
     run_on_gpu(job, device, {stream, dependent});

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "crew.h"
 #include "jobs.h"
 
 // All that a function calls becomes part of it. GCC would drop that from a copy with fewer arguments.
@@ -57,26 +58,26 @@ struct Loops {
 
   int threads;
 
+  int threads_for(int64_t values) const { return values < kWorthThreads ? 1 : threads; }
+
   template <class Pixel>
   void pixel(const Pixel& kernel, int batch, int rows, int columns) const {
-#pragma omp parallel for num_threads(threads) schedule(static) if (16 * int64_t{batch} * rows * columns > kWorthThreads)
-    for (int64_t row = 0; row < int64_t{batch} * rows; ++row) {
-      const int n = static_cast<int>(row / rows), y = static_cast<int>(row % rows);
+    Crew::share(batch * rows, threads_for(16 * int64_t{batch} * rows * columns), [&](int row) {
+      const int n = row / rows, y = row % rows;
       const auto loop = [&kernel, n, y, columns] {
         const Pixel own = kernel;  // byte stores may alias anything shared, which would keep it out of registers
         for (int x = 0; x < columns; ++x) own(n, y, x);
       };
       vector_bits > 128 ? with_avx2(loop) : loop();
-    }
+    });
   }
 
   template <class Block>
   void block(const Block& kernel, int count) const {
-#pragma omp parallel for num_threads(threads) schedule(guided) if (count > 1)
-    for (int index = 0; index < count; ++index) {
+    Crew::share(count, threads, [&](int index) {
       typename Block::Shared shared;
       kernel(index, shared, Team{});
-    }
+    });
   }
 
   template <class Item>
@@ -92,12 +93,7 @@ struct Loops {
 
   template <class Work>
   void strip(const Work& work, int count, int64_t values) const {
-    if (threads == 1 || count == 1 || values < kWorthThreads) {
-      for (int index = 0; index < count; ++index) vectorised(work, index);
-      return;
-    }
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int index = 0; index < count; ++index) vectorised(work, index);
+    Crew::share(count, threads_for(values), [&](int index) { vectorised(work, index); });
   }
 };
 

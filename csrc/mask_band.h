@@ -1,6 +1,8 @@
 // Masks on a CPU. The lanes of a vector are pixels, so that the best class needs no search across lanes.
 #pragma once
 
+#include <utility>
+
 #include "mask_pixel.h"
 #include "result.h"
 
@@ -137,9 +139,12 @@ struct MaskBand {
   template <int Width>
   FASTSEG_PIXEL int best_classes(const Tile& tile, int n, int likely) const {
     Leaders<kRun> rows[kRows];
-    for (auto& row : rows) row.start(likely);
+    bool started = false;
     contenders(tile, [=](const float* pixel) { return pixel[likely]; }, [&](const int* classes, int count, bool all) {
-      if (all && count == 1) return;  // `likely` has no rival, and so needs no scores
+      const bool alone = all && count == 1;  // `likely` has no rival, and so needs no scores
+      if (!std::exchange(started, true))
+        for (auto& row : rows) row.start(alone ? likely : 0);
+      if (alone) return;
       for (int i = 0; i < count; ++i)
         resample<Width>(tile, classes[i], [&, id = classes[i]](int y, auto score) { rows[y].offer(id, score); });
     });

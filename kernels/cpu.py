@@ -4,11 +4,12 @@ Costs are in cycles of a core that does two vector products in each.
 """
 
 import functools
+import itertools
 import math
 from typing import Literal, NamedTuple, TypeAlias
 
 Pair: TypeAlias = tuple[int, int]
-Method: TypeAlias = Literal["direct", "depthwise", "winograd"]
+Method: TypeAlias = Literal["direct", "depthwise", "narrow", "winograd"]
 
 SIDE = 6  # of the inputs of a Winograd tile
 ROWS = 6  # pixels or tiles that are multiplied at a time
@@ -16,6 +17,9 @@ TRANSFORM = 160  # for one vector of a tile's inputs or outputs
 WEIGHTS_PER_CYCLE = 2  # that a core can fetch from main memory
 SLAB = 512  # how many of a sum's inputs are taken at a time
 SHARE = 2000  # to start a share
+NARROW = 4  # the most outputs whose sums can run along the lanes
+TOTAL = 6  # to add up the lanes of one such sum
+SCRATCH, LEAST_SCRATCH = 24 * 2**20, 2**20  # bytes for Winograd's tiles: in all threads, and in one of many
 MOST_FOLDED = 512  # channels, because folding makes the transformed weights up to 16 times the plain ones
 
 
@@ -70,12 +74,15 @@ class _Patches(NamedTuple):
 
 @functools.lru_cache(1024)
 def method(layer: Layer) -> Method:
-    """Winograd or direct, whichever costs less."""
+    """The one that costs least."""
+    costs: dict[Method, float] = {"direct": _direct_cost(layer)}
     square = layer.window[0] == layer.window[1] and layer.stride[0] == layer.stride[1]
     folds = (layer.dilation, layer.groups) == ((1, 1), 1) and layer.depth * layer.fold**2 <= MOST_FOLDED
-    if not (square and 2 <= layer.side <= 5 and (layer.fold == 1 or folds)):
-        return "direct"
-    return "winograd" if _winograd_cost(layer) < _direct_cost(layer) else "direct"
+    if square and 2 <= layer.side <= 5 and (layer.fold == 1 or folds):
+        costs["winograd"] = _winograd_cost(layer)
+    if layer.groups == 1 and layer.channels <= NARROW and layer.depth % layer.lanes == 0:
+        costs["narrow"] = _narrow_cost(layer)
+    return min(costs, key=costs.__getitem__)
 
 
 @functools.lru_cache(1024)
@@ -98,9 +105,17 @@ def cut(layer: Layer, how: Method, threads: int) -> Cut:
         each = rows * setup + panels * inputs * (products + width / 8) + SHARE
         return _parts(_parts(patches.number, share[0]) * _parts(layer.panels, panels), threads) * each
 
+    def excess(share: tuple[int, int]) -> float:
+        if how != "winograd":
+            return 0
+        products = layer.panel * (share[1] if depth > SLAB else 1)  # every panel's wait for the next slab
+        scratch = 4 * SIDE**2 * share[0] * patches.rows * (min(depth, SLAB) + products)
+        return max(scratch - max(SCRATCH / threads, LEAST_SCRATCH), 0)
+
     sizes = range(min(patches.number, max(most // patches.rows, 1)), 0, -1)
     ranges = sorted({_parts(layer.panels, ways) for ways in range(1, threads + 1)}, reverse=True)
-    return Cut(patches.size, *min(((size, panels) for size in sizes for panels in ranges), key=time))
+    shares = itertools.product(sizes, ranges)
+    return Cut(patches.size, *min(shares, key=lambda share: (excess(share), time(share))))
 
 
 def _direct_cost(layer: Layer) -> float:
@@ -115,6 +130,12 @@ def _direct_cost(layer: Layer) -> float:
         )
     weights = math.prod(layer.window) * layer.depth * layer.vectors * layer.lanes
     return max(layer.batch * taps * layer.depth * layer.vectors / 2, weights / WEIGHTS_PER_CYCLE)
+
+
+def _narrow_cost(layer: Layer) -> float:
+    """Each vector of inputs is loaded for only a few products."""
+    vectors = math.prod(layer.window) * layer.depth / layer.lanes
+    return layer.batch * math.prod(layer.size) * (vectors * (layer.channels + 1) / 2 + TOTAL * layer.channels)
 
 
 def _winograd_cost(layer: Layer) -> float:

@@ -24,6 +24,12 @@ def direct(layer: Layer, weights: Sequence[Tensor]) -> Tensor:
     return _in_panels(layer, inputs, fill)
 
 
+def narrow(layer: Layer, weight: Tensor) -> Tensor:
+    """[row][column][vector of inputs][out][lane], and no panels."""
+    vectors = weight.unflatten(1, (-1, layer.lanes)).permute(3, 4, 1, 0, 2)
+    return vectors.clone(memory_format=torch.contiguous_format)
+
+
 def winograd(layer: Layer, weight: Tensor) -> Tensor:
     """[column of the tile][row][in], transformed in float64."""
     fold, taps = layer.fold, SIDE + 1 - layer.side

@@ -158,10 +158,14 @@ DEPTHWISE = {
     "3x3 depthwise": lambda: conv((2, 83, 13, 17), 83, 3, groups=83),
     "5x5 depthwise": lambda: conv((1, 8, 19, 14), 8, 5, 2, dilation=2, groups=8),
 }
+NARROW = {
+    "3x3 head": lambda: conv((2, 16, 19, 23), 1, 3),
+    "deep head": lambda: conv((1, 560, 9, 13), 1, 1),
+    "uneven head": lambda: conv((1, 48, 19, 23), 1, (3, 2), (2, 1), dilation=(1, 3)),
+}
+METHODS = {"winograd": WINOGRAD, "direct": DIRECT, "depthwise": DEPTHWISE, "narrow": NARROW}
 LAYERS = [
-    pytest.param(make, method, id=name)
-    for method, layers in [("winograd", WINOGRAD), ("direct", DIRECT), ("depthwise", DEPTHWISE)]
-    for name, make in layers.items()
+    pytest.param(make, method, id=name) for method, layers in METHODS.items() for name, make in layers.items()
 ]
 
 
@@ -188,6 +192,13 @@ def test_a_deconvolution(backend, geometry):
     check(backend, then(node, *operands(node)))
 
 
+@pytest.mark.parametrize("outputs", [2, 3, 4])
+@pytest.mark.parametrize("depth", [16, 64])
+def test_few_outputs(backend, depth, outputs):
+    check(backend, residual(conv((2, depth, 7, 11), outputs, 3)), in_place=True)
+    check(backend, conv((1, depth, 7, 11), outputs, 1), margin=1)
+
+
 def drawn(draw):
     """Any layer, with any ending."""
     pick, between = draw.choice, draw.randint
@@ -196,7 +207,7 @@ def drawn(draw):
         return pick([pair(between(low, high))] * 3 + [(between(low, high), between(low, high))])
 
     groups = pick([1, 1, 1, 2, 3, 20])
-    depth, channels = (pick([1, 2, 3, 8, 17, 40, 70][: 4 if groups > 3 else 7]) for _ in range(2))
+    depth, channels = (pick([1, 2, 3, 8, 17, 32, 40, 70][: 4 if groups > 3 else 8]) for _ in range(2))
     shape = between(1, 2), depth * groups, between(1, 30), between(1, 30)
     if draw.random() < 0.15:
         node = deconv(shape, channels, twice(1, 6), twice(1, 3), twice(0, 3), between(0, 2))
@@ -248,7 +259,7 @@ def test_relu_and_pools_keep_nan(backend, make, method, pool):
 def test_threads_change_no_bit(backend, make, method, set_threads):
     node = residual(make())
     values, results = {source: torch.randn(source.shape) for source in node.sources}, []
-    for threads in (1, 3, 8):
+    for threads in (1, 3, 16):
         set_threads(threads)
         results.append(run(backend, node, values=values)[1])
     assert all(torch.equal(result, results[0]) for result in results)
@@ -294,6 +305,35 @@ def test_a_larger_image_takes_no_more_weights_or_scratch(window):
     assert launches[0].weights[0] is launches[1].weights[0]
     small, large = (backend.kernels.scratch_bytes(launch.make_job(1)) for launch in launches)
     assert large < 1.5 * small  # for 16 times the pixels
+
+
+@pytest.mark.parametrize(("channels", "side", "threads"), [(512, 64, 8), (512, 64, 16), (1024, 48, 4)])
+def test_more_threads_take_no_more_scratch(channels, side, threads, set_threads):
+    fast, x = compiled(nn.Conv2d(channels, 256, 3), CPU), torch.empty(1, channels, side, side)
+    set_threads(threads)
+    engine = fast.engine(x)
+    scratch = engine.memory_bytes - engine.plan.arena_bytes - x.nbytes
+    assert cpu.SCRATCH / 2 < scratch < 1.1 * cpu.SCRATCH
+
+
+@pytest.mark.parametrize("geometry", [{"dilation": 2}, {"stride": 2}, {"padding": 2}, {"groups": 2}])
+def test_one_weight_serves_layers_of_different_geometry(backend, geometry):
+    plain, other = (
+        conv((1, 32, 31, 33), 64, 3),
+        conv((1, 32 * geometry.get("groups", 1), 31, 33), 64, 3, **geometry),
+    )
+    check(backend, plain)
+    check(backend, replace(other, op=replace(other.op, weight=plain.op.weight)))
+
+
+@pytest.mark.parametrize("geometry", [(7, 2), (3, 1), (8, 1)])
+def test_a_stem_on_pixels_that_are_not_centred(backend, geometry):
+    """Filters that sum to zero cancel the mean, and keep its rounding."""
+    node = conv((1, 3, 57, 83), 64, *geometry, padding=0)
+    node.op.weight.sub_(node.op.weight.mean((1, 2, 3), keepdim=True))
+    x = 200 + 10 * torch.randn(node.inputs[0].shape)
+    _, result, expected = run(backend, node, values={node.inputs[0]: x})
+    assert error(result, expected) < 5e-5
 
 
 def test_the_caller_keeps_its_denormals(backend):

@@ -148,6 +148,13 @@ def test_a_tie_goes_to_the_first_class_after_a_later_one_has_won(case):
     assert (mask[..., 12:] == 4).all()
 
 
+@pytest.mark.parametrize("case", ["x4", "full size", "deconv"])
+def test_a_pixel_of_nans_takes_the_first_class_and_not_its_neighbours(case):
+    node, x = mask_node(case, 21)
+    x[:, 18, :, :2], x[..., 2:] = 500, math.nan
+    assert not run_mask(ON_CPU, node, x)[..., 12:].any()
+
+
 def test_only_a_deconvolution_that_interpolates_is_taken_for_a_resize():
     def is_resize(change):
         node, _ = mask_node("bilinear deconv", 3)

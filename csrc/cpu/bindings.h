@@ -25,6 +25,7 @@ inline void bind(pybind11::module_ m) {
   py::enum_<Method>(m, "Method")
       .value("direct", Method::direct)
       .value("depthwise", Method::depthwise)
+      .value("narrow", Method::narrow)
       .value("winograd", Method::winograd);
   py::class_<Slide>(m, "Slide").def(py::init<int, int, int, int>());
   py::class_<Term>(m, "Term").def(py::init<Image, Slide, Slide, int, int>());

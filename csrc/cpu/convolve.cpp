@@ -3,15 +3,12 @@
 #include <atomic>
 #include <cstdlib>
 #include <new>
-#include <vector>
 
+#include "../crew.h"
 #include "job.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
-#endif
-#ifdef _OPENMP
-#include <omp.h>
 #endif
 #ifdef __linux__
 #include <sys/mman.h>
@@ -32,11 +29,11 @@ class Workspace {
   char* reserve(size_t bytes) {
     if (bytes <= size_) return memory_;
     std::free(memory_);
-    bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
-    memory_ = static_cast<char*>(std::aligned_alloc(kHugePage, bytes));
-    size_ = memory_ ? bytes : 0;
+    void* memory = nullptr;
+    const bool found = posix_memalign(&memory, bytes < kHugePage ? 64 : kHugePage, bytes) == 0;
+    memory_ = found ? static_cast<char*>(memory) : nullptr, size_ = found ? bytes : 0;
 #ifdef MADV_HUGEPAGE
-    if (memory_) madvise(memory_, size_, MADV_HUGEPAGE);  // only a hint
+    if (size_ >= kHugePage) madvise(memory_, size_ / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint
 #endif
     return memory_;
   }
@@ -55,22 +52,6 @@ struct WithoutDenormals {
   ~WithoutDenormals() { _mm_setcsr(before); }
 #endif
 };
-
-// Some consecutive shares, in a cache line of their own.
-struct alignas(64) Part {
-  std::atomic<int> next;
-  int end;
-
-  bool waits() const { return next < end; }
-};
-
-int thread_number() {
-#ifdef _OPENMP
-  return omp_get_thread_num();
-#else
-  return 0;
-#endif
-}
 
 }  // namespace
 
@@ -91,24 +72,15 @@ const Kernels* const* supported_kernels() {
 }
 
 void convolve(const Kernels& kernels, const Convolution& job, int threads) {
-  const int shares = kernels.shares(job);
   const size_t bytes = kernels.scratch_bytes(job);
-  // Each thread starts on its own part of the image, which it also wrote in the layer before. Then it helps the others.
-  std::vector<Part> parts(threads);
-  for (int64_t i = 0; i < threads; ++i) parts[i].next = shares * i / threads, parts[i].end = shares * (i + 1) / threads;
-    // Always the whole team, because OpenMP ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(threads) if (shares > 1)
-  {
+  std::atomic<bool> failed{false};
+  Crew::share(kernels.shares(job), threads, [&](int share) {
     static thread_local Workspace workspace;
     [[maybe_unused]] const WithoutDenormals mode;
-    for (int i = 0; i < threads; ++i) {
-      Part& part = parts[(thread_number() + i) % threads];
-      if (char* scratch = part.waits() ? workspace.reserve(bytes) : nullptr)
-        for (int share = part.next++; share < part.end; share = part.next++) kernels.run(job, share, scratch);
-    }
-  }
-  for (const Part& part : parts)
-    if (part.waits()) throw std::bad_alloc();
+    if (char* scratch = workspace.reserve(bytes)) kernels.run(job, share, scratch);
+    else failed = true;
+  });
+  if (failed) throw std::bad_alloc();
 }
 
 }  // namespace fastseg::cpu

@@ -14,6 +14,7 @@ class Direct {
       : layout_(layout),
         job_(layout.job),
         depthwise_(job_.method == Method::depthwise),
+        narrow_(job_.method == Method::narrow),
         most_pixels_(job_.share.patches * layout.rows.longest() * layout.columns.longest()),
         patches_(scratch.take<Patch>(job_.share.patches)),
         sums_(scratch.take<float>(int64_t{most_pixels_ + kRows} * kPanel)),
@@ -48,8 +49,8 @@ class Direct {
     for (int t = 0; t < job_.term_count; ++t) {
       const Windows& windows = windows_[t];
       const int64_t channel = depthwise_ ? panel.first : panel.group * job_.terms[t].group_step;
-      const int together = depthwise_ ? windows.runs : evenly(windows.runs, most(job_.share.slab / windows.length, 1));
-      const int piece = evenly(windows.length, job_.share.slab);
+      const int slab = depthwise_ || narrow_ ? windows.runs * windows.length : job_.share.slab;
+      const int together = evenly(windows.runs, most(slab / windows.length, 1)), piece = evenly(windows.length, slab);
       for (int run = 0; run < windows.runs; run += together) {
         for (int k = 0; k < windows.length; k += piece, adds = true) {
           const int runs = least(together, windows.runs - run), length = least(piece, windows.length - k);
@@ -66,7 +67,7 @@ class Direct {
 
   FASTSEG_PIXEL void sweep(Slab slab, const Finish& finish, int width) const {
     Product& product = slab.product;
-    const int size = product.runs * product.length * width;
+    const int size = product.runs * product.length * (narrow_ ? job_.filters.channels : width);
     product.next_weights = {product.weights + size, size,
                             int64_t{parts(pixels_, kRows)} * product.runs * product.length};
     product.next_inputs.address = reinterpret_cast<uintptr_t>(sums_);  // nothing: the inputs are not one stream
@@ -82,7 +83,10 @@ class Direct {
       if (slab.fetches)
         slab.windows.fetch_after(first, end - first, 2 * stride, product.offset, depthwise_ ? width : product.length);
       if (slab.last) finish.fetch(ending, first + 2 * (stride - kRows), end - first);
-      if (!may_skip || !slab.windows.only_padding(slab.run, first, end))
+      if (narrow_)
+        with_constant<4>(job_.filters.channels,
+                         [&](auto outputs) FASTSEG_INLINE { multiply_narrow<outputs.value>(product, first, end); });
+      else if (!may_skip || !slab.windows.only_padding(slab.run, first, end))
         multiply(product, first, end, width, depthwise_);
       // A patch is finished while its sums are in the nearest cache.
       while (slab.last && !product.ending && stored < end && stored + waiting->area() <= end) {
@@ -94,7 +98,7 @@ class Direct {
 
   const Layout& layout_;
   const Convolution& job_;
-  const bool depthwise_;
+  const bool depthwise_, narrow_;
   const int most_pixels_;
   Patch* const patches_;
   float* const sums_;

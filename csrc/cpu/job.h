@@ -7,7 +7,7 @@
 
 namespace fastseg::cpu {
 
-enum class Method { direct, depthwise, winograd };
+enum class Method { direct, depthwise, narrow, winograd };
 
 // How a window moves along one axis.
 struct Slide {

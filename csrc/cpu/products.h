@@ -127,6 +127,27 @@ FASTSEG_APART void multiply_lanes(const Product& product, int first, int end) {
   }
 }
 
+// As `multiply`, for too few outputs to fill a vector. Its lanes are inputs, and are added up at the end.
+// The weights are [vector of inputs][output][lane].
+template <int Outputs>
+FASTSEG_APART void multiply_narrow(const Product& product, int first, int end) {
+  constexpr int kPixels = Outputs > 2 ? kRows / 2 : kRows;
+  for (; first < end; first += kPixels) {
+    Registers<kPixels, Outputs> lanes;
+    const float* weights = product.weights;
+    const float* const* table = product.table + first;
+    for (int run = product.runs; run > 0; --run, table += product.table_stride)
+      for (int k = 0; k < product.length; k += kLanes, weights += Outputs * kLanes)
+        lanes.each([&](Vector& sum, int row, int c) FASTSEG_INLINE { sum += get(table[row] + k) * get(weights + c); });
+    Registers<kPixels, 1> sums;
+    sums.each([&](Vector& sum, int row, int) FASTSEG_INLINE {
+      const auto output = [&](int i) FASTSEG_INLINE { return i < Outputs ? total(lanes.at[row][i]) : 0; };
+      sum = Vector{output(0), output(1), output(2), output(3)};
+    });
+    sums.store(product, first, end);
+  }
+}
+
 // The rows from `first` to `end`, for a panel of this width. The last few go in smaller blocks.
 FASTSEG_PIXEL void multiply(Product& product, int first, int end, int width, bool by_lanes = false) {
   with_constant<kVectors>(width / kLanes, [&](auto vectors) FASTSEG_INLINE {

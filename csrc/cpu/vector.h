@@ -53,6 +53,23 @@ FASTSEG_PIXEL void put_first(float* to, Vector value, int count) {
 #endif
 }
 
+template <int Count>
+struct Floats {
+  typedef float Vector __attribute__((vector_size(4 * Count)));
+};
+
+// The sum of the lanes, by halves.
+template <int Count = kLanes>
+FASTSEG_PIXEL float total(typename Floats<Count>::Vector value) {
+  if constexpr (Count == 2) {
+    return value[0] + value[1];
+  } else {
+    typename Floats<Count / 2>::Vector halves[2];
+    __builtin_memcpy(halves, &value, sizeof value);
+    return total<Count / 2>(halves[0] + halves[1]);
+  }
+}
+
 // Both keep a NaN.
 FASTSEG_PIXEL Vector larger(Vector a, Vector b) { return b != b ? b : b > a ? b : a; }
 FASTSEG_PIXEL Vector bounded(Vector value, Vector low, Vector high) {

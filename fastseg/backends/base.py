@@ -65,6 +65,8 @@ class Backend:
     chained: bool = False  # whether its launches start by dependent launch, while the one ahead still runs
 
     handles: ClassVar[tuple[type, ...]] = ()
+    # Whether on a CPU it shares all its work through csrc/crew.h. Inside a crew, torch has only one thread.
+    uses_crew: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -83,6 +85,10 @@ class Backend:
         return False
 
     def scratch_bytes(self, node: Node) -> int:
+        return 0
+
+    def workspace_bytes(self, launch: Any) -> int:
+        """The memory that a launch needs outside the arena. All launches share it."""
         return 0
 
     def build(self, node: Node, memory: Memory) -> Launch:

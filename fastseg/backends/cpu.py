@@ -40,9 +40,13 @@ class Convolution:
     jobs: dict[int, native.cpu.Job] = field(default_factory=dict)
 
     def __call__(self) -> None:
-        if (threads := torch.get_num_threads()) not in self.jobs:
+        threads = torch.get_num_threads()
+        self.kernels.convolve(self.job(threads), threads)
+
+    def job(self, threads: int) -> native.cpu.Job:
+        if threads not in self.jobs:
             self.jobs[threads] = self.make_job(threads)
-        self.kernels.convolve(self.jobs[threads], threads)
+        return self.jobs[threads]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     handles = (ops.Conv, ops.Deconv)
+    uses_crew = True
 
     def refusal(self, node: Node) -> str | None:
         """Of the fusions that `specialise` offers, those that would lose time."""
@@ -64,6 +69,10 @@ class CpuBackend(Backend):
 
     def takes_slices(self, node: Node) -> bool:
         return True
+
+    def workspace_bytes(self, launch: Convolution) -> int:
+        threads = torch.get_num_threads()
+        return threads * launch.kernels.scratch_bytes(launch.job(threads))
 
     def build(self, node: Node, memory: Memory) -> Launch:
         def image(value: Node) -> native.Image:
@@ -150,6 +159,8 @@ class CpuBackend(Backend):
                 weight = cpu_weights.joined(op.weight, op.groups, together)
             if method == "winograd":
                 return cpu_weights.winograd(layer, weight)
+            if method == "narrow":
+                return cpu_weights.narrow(layer, weight)
             return cpu_weights.direct(layer, [weight, *(term.weight for term in projections)])
 
         form = ("cpu", self.kernels.name, method, op.stride, isinstance(op, ops.Conv) and op.groups)

@@ -57,6 +57,7 @@ def native_yuv(yuv: Yuv | None) -> native.Yuv:
 
 class NativeBackend(Backend):
     handles: ClassVar[tuple[type, ...]] = (ops.Normalise, ops.Mask)
+    uses_crew = True
 
     @property
     def name(self) -> str:

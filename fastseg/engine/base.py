@@ -1,6 +1,8 @@
 """An engine that launches step by step."""
 
 import contextlib
+import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -8,9 +10,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fastseg.backends import Memory
+from fastseg.backends import Launch, Memory
 from fastseg.engine import selfcheck
 from fastseg.engine.buffers import allocate
+from fastseg.extension import native
 from fastseg.plan import Plan
 
 T = TypeVar("T")
@@ -29,6 +32,7 @@ class Engine:
         self._arena, self._buffers = allocate(plan)
         self._inputs = {index: self._buffers[node].nhwc for index, node in plan.graph.inputs.items()}
         self._outputs = [self._buffers[output].nchw for output in plan.graph.outputs]
+        self._stretches = list(_stretches(plan))
         self.launches = []
         memories = []
         for task in plan.tasks:
@@ -81,14 +85,17 @@ class Engine:
 
     @property
     def memory_bytes(self) -> int:
-        """Of activations: the arena, the input, the constants and the backgrounds."""
+        """Of activations: the arena, the input, the constants, the backgrounds and the threads' scratch."""
         storages = (buffer.data.untyped_storage() for buffer in self._buffers.values())
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        tasks = zip(self.plan.tasks, self.launches, strict=True)
+        workspace = max((task.backend.workspace_bytes(launch) for task, launch in tasks), default=0)
+        return workspace + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def _launch_all(self) -> None:
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            for launch in self.launches:
-                launch()
+            for stretch, uses_crew in self._stretches:
+                run = functools.partial(_in_turn, self.launches[stretch])
+                native.gather_crew(torch.get_num_threads(), run) if uses_crew else run()
 
     def _flag_is_set(self) -> bool:
         return self._overflow is not None and bool(self._overflow)
@@ -99,3 +106,17 @@ class Engine:
     def clear_flag(self) -> None:
         if self._overflow is not None:
             self._overflow.zero_()
+
+
+def _stretches(plan: Plan) -> Iterator[tuple[slice, bool]]:
+    """Launches in a row, and whether one crew of threads serves them all."""
+    start, on_cpu = 0, plan.target.device.type == "cpu"
+    for uses_crew, tasks in itertools.groupby(plan.tasks, lambda task: on_cpu and task.backend.uses_crew):
+        end = start + len(list(tasks))
+        yield slice(start, end), uses_crew
+        start = end
+
+
+def _in_turn(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch()
