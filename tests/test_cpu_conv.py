@@ -199,6 +199,15 @@ def test_few_outputs(backend, depth, outputs):
     check(backend, conv((1, depth, 7, 11), outputs, 1), margin=1)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [(1, 2**20), (2**20, 1), (1, 1), (5, 70_001)])
+def test_extreme_sides(size):
+    backend = CpuBackend(CPU, torch.float32, Weights())
+    for outputs, groups in [(16, 1), (1, 1), (16, 16)]:
+        check(backend, conv((1, 16, *size), outputs, 3, groups=groups))
+    check(backend, pooled(conv((1, 3, *size), 32, 7, 2), 3, 2, 1))
+
+
 def drawn(draw):
     """Any layer, with any ending."""
     pick, between = draw.choice, draw.randint

@@ -10,7 +10,14 @@ import pytest
 from support import ROOT
 
 FLAGS = "-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-TESTS = ["test_cpu_conv.py", "test_layers.py", "test_ends.py", "test_segment.py", "test_yuv.py"]
+TESTS = [
+    "test_cpu_conv.py",
+    "test_crew.py",
+    "test_layers.py",
+    "test_ends.py",
+    "test_segment.py",
+    "test_yuv.py",
+]
 
 
 @pytest.mark.exhaustive
