@@ -215,7 +215,7 @@ def parser() -> Parser:
         help="the decoder's width; for a unet, five: N,N,N,N,N",
     )
     add = model.add_argument_group("preprocessing, over the model's fastseg.json").add_argument
-    add("--size", type=size, metavar="HxW", help="the network's size (default: the video's, or 512x512)")
+    add("--size", type=size, metavar="HxW", help="the network's size (default: each frame's, or 512x512)")
     add("--mean", type=numbers, metavar="R,G,B", help="default: ImageNet's")
     add("--std", type=numbers, metavar="R,G,B", help="default: ImageNet's")
     add("--scale", type=number, help="what pixels are multiplied by first (default: 1/255)")

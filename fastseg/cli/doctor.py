@@ -22,11 +22,7 @@ from fastseg.target import Target
 def main(args: Namespace) -> None:
     print(f"fastseg {__version__}, Python {platform.python_version()}, ", end="")
     print(", ".join(f"{name} {_version(name)}" for name in ("torch", "triton", "av")))
-    _report(
-        "cpu",
-        _trial(Target.of("cpu")),
-        f"C++ kernels and torch's convolutions, {torch.get_num_threads()} threads",
-    )
+    _report("cpu", _trial(Target.of("cpu")), f"C++ kernels, threads: {torch.get_num_threads()}")
     if not torch.cuda.is_available():
         _report("cuda", _why_no_gpu())
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
