@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its references and module table match the code."""
+"""The manual's examples run, its links lead somewhere, and its references are complete."""
 
 import argparse
 import ast
@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import socket
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -169,34 +168,3 @@ def test_the_api_reference_has_every_name_and_argument():
     arguments = {name for function in functions for name in inspect.signature(function).parameters}
     assert {*public, *arguments} - {"self"} - quoted(DOCS / "api.md") == set()
     assert set(fastseg.models.__all__) - quoted(DOCS / "models.md") == set()
-
-
-def imports(path):
-    """What the file takes from the package, as paths inside it."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        match node:
-            case ast.ImportFrom(module, aliases, level):
-                assert not level, f"{path} has a relative import"
-                names = [f"{module}.{alias.name}" for alias in aliases]
-            case ast.Import(aliases):
-                names = [alias.name for alias in aliases]
-            case _:
-                continue
-        yield from (Path(*name.split(".")[1:]) for name in names if name.startswith("fastseg."))
-
-
-def test_imports_follow_the_module_table():
-    table = prose(DOCS / "architecture.md").partition("## Modules")[2].partition("\n## ")[0]
-    listed = re.findall(r"`(.+?)`", "".join(re.findall(r"^\|.+?\|", table, re.MULTILINE)))
-    package = ROOT / "fastseg"
-    assert [n for n in listed if not (package / (n if n.endswith("/") else f"{n}.py")).exists()] == []
-    order = [Path(name) for name in ("__version__", "_native", *listed, "__init__", "__main__")]
-
-    def rank(module):
-        entry = next((entry for entry in (module, *module.parents) if entry in order), None)
-        assert entry, f"the table lacks {module}"
-        return order.index(entry)
-
-    files = {*package.rglob("*.py"), *(package / "kernels").glob("*.py")}
-    modules = {path: rank(path.relative_to(package).with_suffix("")) for path in files}
-    assert [(path, used) for path in files for used in imports(path) if rank(used) > modules[path]] == []

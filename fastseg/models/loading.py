@@ -59,8 +59,8 @@ def _find(name: str) -> tuple[nn.Module, ModelCard]:
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
         return _segmentation_models(_download(name))
     raise ModelError(
-        f"unknown model {name!r}: give {', '.join(BUILT_IN)}, a segmentation_models_pytorch folder or "
-        "hub id, a .fastseg or .pt2 file, or module:callable (with --weights for a checkpoint)"
+        f"unknown model {name!r}: give a segmentation_models_pytorch folder or hub id, a .fastseg or .pt2 "
+        f"file, module:callable (with --weights for a checkpoint), or one of {', '.join(BUILT_IN)}"
     )
 
 
