@@ -100,6 +100,7 @@ class ModuleNetwork(Network):
             torch._C._ensureCUDADeviceGuardSet()
         self.model = snapshot(model, "cpu")
         self.traces: deque[Traced] = deque(maxlen=MAX_TRACES)
+        self._attempts: deque[Trace] = deque(maxlen=MAX_TRACES)
         self.probe = ModuleProbe(self.model)
         self.opening = known or opening(self.model)
 
@@ -112,7 +113,7 @@ class ModuleNetwork(Network):
     def new_trace(self, request: TensorRequest) -> "Trace":
         from fastseg.trace import trace  # it imports sympy, which a saved model need not wait for
 
-        found = trace(self.model, *request.shapes, signature=request.signature)
+        found = trace(self.model, *request.shapes, signature=request.signature, made=self._attempts)
         found = replace(found, graph=passes.fold_weights(found.graph))
         gc.collect()  # export leaves so much garbage that a later call would stall on it
         return found

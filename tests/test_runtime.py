@@ -114,7 +114,7 @@ def test_blocks_that_live_together_never_overlap(wanted):
 
 
 def test_a_chain_needs_two_buffers():
-    assert place([Block(1024, i, i + 1) for i in range(50)])[1] == 2048
+    assert place([Block(1024, i, i + 1) for i in range(50_000)])[1] == 2048
 
 
 def filled(layer, value):

@@ -270,7 +270,7 @@ def test_a_grey_model_and_one_that_normalises(path):
     )
     np.testing.assert_array_equal(*(f.segment(photo, output="scores") for f in (grey, reloaded(grey, path))))
     fast = fastseg.compile(Net(lambda net, x: net.conv((x - 120) / 60), conv=nn.Conv2d(3, 2, 1)))
-    assert reloaded(fast, path, preprocess=Preprocess()).preprocess == Preprocess(mean=0, std=1, scale=1)
+    assert reloaded(fast, path, preprocess=Preprocess()).preprocess == Preprocess(mean=0, std=1 / 255)
 
 
 def test_a_loaded_model_saves_the_same_file_and_outlives_it(tiny, path):

@@ -1,7 +1,9 @@
 """A kernel that cannot be built, launched or believed gives way to the next backend."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -75,6 +77,25 @@ def test_triton_takes_over_from_hopper_and_says_so_once(fault, hopper, monkeypat
     assert {task.backend.name for task in fast.engine(x).plan.tasks} == {"triton"}
     with pytest.raises(UnsupportedError, match=fault):
         compiled(model, target, "auto")(x)
+
+
+@pytest.mark.parametrize(
+    ("problem", "excused"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), True),
+        (RuntimeError("input tensor must fit into 32-bit index math"), True),
+        (RuntimeError("shapes cannot be multiplied"), False),
+    ],
+)
+def test_only_its_size_excuses_a_kernel_from_its_check(problem, excused, gpu, monkeypatch):
+    def evaluate(*_):
+        raise problem
+
+    monkeypatch.setattr(selfcheck, "reference", SimpleNamespace(evaluate=evaluate))
+    target, x = fresh(gpu), torch.randn(1, 3, 4, 4)
+    with nullcontext() if excused else pytest.raises(UnsupportedError, match="could not be checked: shapes"):
+        compiled(nn.Conv2d(3, 4, 1), target)(x)
+    assert not target.trust.passed
 
 
 def test_strict_raises_every_time(hopper, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -17,6 +18,11 @@ from fastseg.weights import Weights
 # Of the largest value. FP16 rounds at a twentieth of this, and a faulty kernel errs by far more.
 TOLERANCE = 1e-2
 HALF_STEP = 2**-23  # two of FP16's smallest
+# How torch, cuDNN and cuBLAS say that a tensor is past their memory or their indices.
+TOO_LARGE = re.compile(
+    r"out of memory|alloc|int_?max|int32|32.?bit|too large|unable to find|invalid configuration",
+    re.IGNORECASE,
+)
 UNWRITTEN = {torch.uint8: 255, torch.int32: 255, torch.int8: -128}
 
 
@@ -54,10 +60,13 @@ def check_new_kernels(plan: Plan, launches: Sequence[Launch], memories: Sequence
         configuration = task.backend.configuration(task.node, launch)
         key = task.backend.name, plan.dtype, configuration
         if configuration is not None and key not in plan.target.trust.passed:
-            # If the input is too large for the reference, the check waits for a smaller one.
-            with contextlib.suppress(RuntimeError):
+            try:
                 _check(task, launch, memory)
                 plan.target.trust.passed.add(key)
+            except RuntimeError as error:
+                # If the input is too large for the reference, the check waits for a smaller one.
+                if not isinstance(error, torch.OutOfMemoryError) and not TOO_LARGE.search(str(error)):
+                    raise KernelFailure(task, f"could not be checked: {one_line(error)}") from error
 
 
 def check_tensorrt(

@@ -31,6 +31,6 @@ def fuse_product(node: Node, readers: Readers) -> Node | None:
         ) if readers[product] == 1 and shape.hw == node.shape.hw:
             for x, gate in ((a, b), (b, a)):
                 bounded = gate.epilogue and gate.epilogue[-1].op in BOUNDED
-                if bounded and (x.shape, gate.shape) == (shape, shape.at((1, 1))):
+                if bounded and x.inputs and (x.shape, gate.shape) == (shape, shape.at((1, 1))):
                     return replace(node, op=ops.Project(conv), inputs=(x, gate))
     return None

@@ -83,7 +83,7 @@ def _term(
     op = replace(conv, weight=weight, bias=conv.bias if biased else zeros)
     sources = tuple(part.inputs[0] for part in parts) if upsampled else parts
     x = sources[0]
-    if len(sources) > 1:
+    if len(sources) > 1 or isinstance(x.op, ops.Constant):  # constants are FP32 until they are copied
         x = Node(ops.Concat(), sources, x.shape._replace(c=weight.shape[1]), node.name)
     if doubled:
         return replace(node, op=ops.Deconv(weight, op.bias, (2, 2), (1, 1)), inputs=(x,))

@@ -1,5 +1,6 @@
 """Places values that are not alive at the same time in the same memory."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,16 +17,17 @@ class Block(NamedTuple):
 
 def place(blocks: Sequence[Block]) -> tuple[list[int], int]:
     """Each block's offset, and the size of the whole. Largest first, each in the lowest gap that holds it."""
-    offsets = [0] * len(blocks)
-    placed: list[tuple[int, int, Block]] = []
+    offsets, size = [0] * len(blocks), 0
+    # The places that are taken at each launch, so that a block meets only those of its own time.
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for index, block in sorted(enumerate(blocks), key=lambda item: -item[1].size):
-        start = 0
-        for begin, end, _ in sorted(
-            p for p in placed if p[2].first <= block.last and block.first <= p[2].last
-        ):
+        launches, start = range(block.first, block.last + 1), 0
+        for begin, end in sorted({span for launch in launches for span in taken[launch]}):
             if begin >= start + block.size:
                 break
             start = max(start, end)
-        offsets[index] = start
-        placed.append((start, start + block.size + -block.size % ALIGNMENT, block))
-    return offsets, max((end for _, end, _ in placed), default=0)
+        offsets[index], end = start, start + block.size + -block.size % ALIGNMENT
+        size = max(size, end)
+        for launch in launches:
+            taken[launch].append((start, end))
+    return offsets, size

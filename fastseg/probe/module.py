@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,7 @@ class ModuleProbe(Probe):
     def run(self, *shapes: Shape, signature: Signature = ONE_IMAGE) -> Outcome:
         model, device = (self._model, "cpu") if self._needs_values else (self._hollow_model, "meta")
         try:
-            with _silently(), torch.device(device), Endings() as endings:
+            with _silently(), torch.device(device), _Checked() as endings:
                 main = main_output(signature.call(model, [torch.zeros(shape) for shape in shapes]))
         except Exception as error:
             if not self._needs_values and (
@@ -63,6 +64,17 @@ class ModuleProbe(Probe):
             self._model(torch.empty(shape._replace(n=0)))
             return True
         return False
+
+
+class _Checked(Endings):
+    """On meta tensors, torch 2.11 lets a convolution give no pixels. With data it refuses to."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.aten.convolution.default and 0 in result.shape[2:]:
+            size = " x ".join(map(str, args[0].shape[2:]))
+            raise RuntimeError(f"a map of {size} is too small for a convolution")
+        return result
 
 
 @contextlib.contextmanager

@@ -38,9 +38,9 @@ _ARRANGING = """
     contiguous copy detach diagonal expand expand_as flatten flip gather hstack index index_add index_put
     index_select meshgrid moveaxis movedim mT narrow numpy_T one_hot pad permute pixel_shuffle pixel_unshuffle
     reflection_pad2d repeat repeat_interleave replication_pad2d reshape reshape_as roll rot90 scatter
-    scatter_add select slice split split_with_sizes squeeze stack swapaxes t tensor_split tile to _to_copy
-    transpose tril triu type_as unbind unflatten unfold unsqueeze view view_as view_as_complex view_as_real
-    vstack
+    scatter_add select select_scatter slice slice_scatter split split_with_sizes squeeze stack swapaxes t
+    tensor_split tile to _to_copy transpose tril triu type_as unbind unflatten unfold unsqueeze view view_as
+    view_as_complex view_as_real vstack
 """
 _MAKING = """
     arange eye fill full full_like linspace new_full new_ones new_zeros ones ones_like rand_like randn_like

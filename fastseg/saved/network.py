@@ -1,5 +1,6 @@
 """A network from a file. It accepts what the model did, and runs the graphs that were saved."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastseg.errors import InputError, UnsupportedError
 from fastseg.ir import Graph, Shape
 from fastseg.network import ModuleNetwork, Network, Static
 from fastseg.plan import check_size
+from fastseg.plan.planner import MAX_ELEMENTS
 from fastseg.probe import Outcome, Probe, main_output
 from fastseg.saved import checks, geometry
 from fastseg.saved.contents import Form, Model, Path
@@ -63,8 +65,10 @@ class SavedProbe(Probe):
             )
         static = self._static(path, request.shapes)
         for node in static.graph.nodes:  # before a pass computes anything from constants
-            check_size(node.name, node.shape)
-            check_size(node.name, geometry.workspace(node))
+            # A region may hold a whole image along one side. The planner checks the sides that kernels see.
+            for shape in (node.shape, geometry.workspace(node)):
+                if math.prod(shape) > MAX_ELEMENTS:
+                    check_size(node.name, shape)
         return static
 
     def _static(self, path: Path, shapes: tuple[Shape, ...]) -> Static:

@@ -93,7 +93,8 @@ def _form(network: ModuleNetwork, first: TensorRequest) -> Form:
                 found = network.new_trace(call)
             except UnsupportedError:
                 break
-            if sum(map(found.covers, samples)) < 2:  # each size would need a trace of its own
+            covers = {sample.shapes[0].hw for sample in samples if found.covers(sample)}
+            if rule and len(covers) < 2:  # each size would need a trace of its own
                 break
             traces[found] = call
     return Form(nest_of(*first.signature), tuple(_path(network, *entry) for entry in traces.items()), rule)

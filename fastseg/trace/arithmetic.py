@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastseg.ir import Node, ops
 from fastseg.trace.values import Call, Value, are_constant
+from fastseg.trace.views import unexpanded
 
 
 def binary(op: ops.Add | ops.Mul, call: Call, a: Any, b: Any) -> Node | None:
@@ -16,6 +17,9 @@ def binary(op: ops.Add | ops.Mul, call: Call, a: Any, b: Any) -> Node | None:
         return None
     if not isinstance(a, Value):
         a, b = b, a
+    if isinstance(b, Value):  # the op broadcasts, if its other input has the whole shape
+        a, b = (a, unexpanded(b)) if a.shape == call.sides else (a, b)
+        a, b = (unexpanded(a), b) if b.shape == call.sides else (a, b)
     return call.node(op, a.node, b.node if isinstance(b, Value) else call.constant(b))
 
 

@@ -23,6 +23,7 @@ ON_IMAGES: Rules = {
     "conv_transpose2d.input": layers.deconv,
     "linear.default": layers.linear,
     "batch_norm.default": layers.batch_norm,
+    "_native_batch_norm_legit_no_training.default[0]": layers.running_norm,
     "group_norm.default": layers.group_norm,
     "instance_norm.default": layers.instance_norm,
     "layer_norm.default": layers.layer_norm,
@@ -48,6 +49,7 @@ ON_IMAGES: Rules = {
     "pad.default": spatial.pad,
     "slice.Tensor": views.crop,
     "narrow.default": views.crop,
+    **dict.fromkeys(["expand.default", "expand_as.default"], views.expand),
     **dict.fromkeys(["cat.default", "concat.default", "concatenate.default"], views.cat),
     "max_pool2d_with_indices.default[0]": spatial.max_pool,
     "adaptive_max_pool2d.default[0]": spatial.adaptive_max_pool,
@@ -87,9 +89,7 @@ ON_ANY_SHAPE: Rules = {
 ON_CHANNELS_LAST: Rules = _ACTIVATIONS | {
     "linear.default": layers.dense,
     "layer_norm.default": layers.channel_norm,
-    "mul.Tensor": lambda call, x, scale: (
-        call.affine(x.node, scale, None) if _is_vector(call, scale) else None
-    ),
+    "mul.Tensor": lambda call, x, scale: call.affine(x.node, scale, None) if _is_vector(x, scale) else None,
 }
 
 
@@ -102,6 +102,8 @@ def lower(call: Call, source: Deferred) -> Value:
         name, arguments = f"{_key(whole)}[{index}]", whole.arguments
         if whole.is_call_of("split", "split_with_sizes", "chunk"):
             lowered = views.split_part(call, whole, index)
+    if name == "slice.Tensor" and isinstance(x := arguments[0], Value) and x.shape == call.sides:
+        return x  # a bare colon, at any rank
     if name == "mul.Tensor" and isinstance(arguments[0], Tensor):
         arguments.reverse()
     if name in ON_CHANNELS_LAST and call.rank == 4 and (image := views.channels_first(arguments[0])):
@@ -143,5 +145,5 @@ def _are_images(call: Call, arguments: list[Any]) -> bool:
     )
 
 
-def _is_vector(call: Call, x: Any) -> bool:
-    return isinstance(x, Tensor) and x.shape == (call.shape.c,)
+def _is_vector(image: Value, x: Any) -> bool:
+    return isinstance(x, Tensor) and x.shape == (image.node.shape.c,)

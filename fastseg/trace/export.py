@@ -1,6 +1,7 @@
 """A model, traced once for as many input shapes as its control flow allows."""
 
 import operator
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -16,13 +17,15 @@ from fastseg.building import quietly
 from fastseg.errors import UnsupportedError, one_line
 from fastseg.ir import Binding, Formula, Graph, Node, Shape, Size, ops
 from fastseg.signature import ONE_IMAGE, Output, Signature, Slot, TensorRequest
-from fastseg.trace.lower import Lowering
-from fastseg.trace.symbols import NoPaddedWindows, SizeError
-from fastseg.trace.values import Deferred, Value
+from fastseg.trace.lower import Lowering, SharedWriteError
+from fastseg.trace.symbols import SizeError
+from fastseg.trace.values import Call, Deferred, Value
 from fastseg.trace.views import argmax
+from fastseg.trace.watch import Watch
 
 # Below this side, some feature map may be one pixel wide, and torch then ties the trace to such sizes.
 ROOMY_SIDE = 512
+_AUTOCAST_PASS = "replace_autocast_with_hop_pass"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +49,19 @@ class Trace:
         return tuple(filter(None, self.leaves))
 
 
-def trace(model: nn.Module, *shapes: Shape, signature: Signature = ONE_IMAGE) -> Trace:
-    """The most general trace that covers these inputs. Raises UnsupportedError if there is none."""
-    wanted = TensorRequest(shapes, signature)
+def trace(
+    model: nn.Module,
+    *shapes: Shape,
+    signature: Signature = ONE_IMAGE,
+    made: MutableSequence[Trace] | None = None,
+) -> Trace:
+    """The most general trace that covers these inputs. Raises UnsupportedError if there is none.
+
+    `made` collects the model's attempts, so that no later call exports one of them again.
+    """
+    wanted, made = TensorRequest(shapes, signature), [] if made is None else made
+    if known := next((found for found in made if found.covers(wanted)), None):
+        return known
     first = shapes[0]
     # The sizes of several inputs may depend on each other in any way.
     roomy = (first.at((_roomy(first.h), _roomy(first.w))),) if len(shapes) == 1 else shapes
@@ -57,8 +70,12 @@ def trace(model: nn.Module, *shapes: Shape, signature: Signature = ONE_IMAGE) ->
     for examples, sizes in dict.fromkeys(
         [(batched, "any size"), (roomy, "2 or more"), (shapes, "2 or more")]
     ):
+        example = TensorRequest(examples, signature)
+        if any(found.covers(example) for found in made):
+            continue
         try:
-            if (found := _trace(model, TensorRequest(examples, signature), sizes)).covers(wanted):
+            made.append(found := _trace(model, example, sizes))
+            if found.covers(wanted):
                 return found
         except SizeError:
             continue
@@ -71,7 +88,7 @@ def _roomy(side: int) -> int:
     return side if side >= ROOMY_SIDE else side + ROOMY_SIDE
 
 
-def _export(model: nn.Module, example: TensorRequest, sizes: str) -> ExportedProgram:
+def _export(model: nn.Module, example: TensorRequest, sizes: str, functional: bool) -> ExportedProgram:
     images = tuple(map(torch.empty, example.shapes))
     ranks = [leaf.rank for leaf in example.signature.leaves if isinstance(leaf, Slot)]
     sides = tuple(dict.fromkeys((0, 2, 3) if rank > 2 else (0,)[:rank], Dim.AUTO) for rank in ranks)
@@ -82,9 +99,12 @@ def _export(model: nn.Module, example: TensorRequest, sizes: str) -> ExportedPro
         # The same division, without the guard on its remainder that ties a pool to odd or even sizes in 2.11.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True),
         mock.patch("torch._export.non_strict_utils._tensor_min_max", _min_max),
+        # A block without autocast stays in the graph, and does not become a call of a graph of its own.
+        mock.patch(f"torch._export.passes.{_AUTOCAST_PASS}.{_AUTOCAST_PASS}", lambda *kept: kept),
     ):
         wrapped, dynamic = _OnImages(model, example.signature), None if sizes == "fixed" else (sides,)
-        return torch.export.export(wrapped, (images,), dynamic_shapes=dynamic, strict=False)
+        program = torch.export.export(wrapped, (images,), dynamic_shapes=dynamic, strict=False)
+        return program.run_decompositions({}) if functional else program
 
 
 def _min_max(*args: Any, real_callable: Any, **kwargs: Any) -> Any:
@@ -97,14 +117,20 @@ def _min_max(*args: Any, real_callable: Any, **kwargs: Any) -> Any:
     return _tensor_min_max(*args, real_callable=real_callable, **kwargs)
 
 
-def _trace(model: nn.Module, example: TensorRequest, sizes: str) -> Trace:
+def _trace(model: nn.Module, example: TensorRequest, sizes: str, functional: bool = False) -> Trace:
+    """In a `functional` program, which takes longer to make, torch has turned each write into a copy."""
     try:
-        program = _export(model, example, sizes)
+        program = _export(model, example, sizes, functional)
     except UnsupportedError:
         raise
     except Exception as error:  # perhaps only for this size, or for sizes that vary
         raise SizeError(f"torch.export cannot trace it ({one_line(error)})") from error
-    lowering = Lowering(program)
+    try:
+        lowering = Lowering(program)
+    except SharedWriteError:
+        if functional:
+            raise
+        return _trace(model, example, sizes, functional=True)
     returned = [None if value is None else _output(value) for value in lowering.outputs]
     graph = Graph(tuple(node for node, _ in filter(None, returned)))
     if not graph.inputs:
@@ -112,6 +138,9 @@ def _trace(model: nn.Module, example: TensorRequest, sizes: str) -> Trace:
     # To an op that we do not know, a side of 1 may matter.
     has_foreign = any(isinstance(node.op, ops.Foreign) for node in graph.nodes)
     guards = (*lowering.symbols.guards(with_layout=has_foreign), *lowering.assumptions)
+    # No op of ours gives an empty value. These come first, since another guard may divide by a side.
+    lengths = dict.fromkeys(side for node in graph.nodes for side in node.shape if isinstance(side, Formula))
+    guards = (*(Formula("lt", (0, side)) for side in lengths), *guards)
     if sizes == "2 or more":
         sides = (side for shape in lowering.symbols.shapes for side in shape if isinstance(side, Formula))
         guards += tuple(Formula("le", (2, side)) for side in sides)
@@ -121,10 +150,17 @@ def _trace(model: nn.Module, example: TensorRequest, sizes: str) -> Trace:
 
 def _output(value: Any) -> tuple[Node, Output]:
     if isinstance(value, Value):
-        return value.node, Output(value.shape)
+        # A region gives an image as such, and not as the tokens or rows that it worked on.
+        source = value.node
+        while isinstance(source.op, ops.Activation):
+            (source,) = source.inputs
+        upright = value.rank == 4 and isinstance(source.op, ops.Foreign)
+        return (value.as_image() if upright else value).node, Output(value.shape)
     if isinstance(value, Deferred) and (mask := argmax(value)):
         return mask, Output(value.shape, torch.int64)
-    raise UnsupportedError("it returns something that is not a float tensor computed from its input")
+    if isinstance(value, Tensor) and value.dtype == torch.float32 and value.ndim <= 4 and value.numel():
+        return Call("constant", tuple(value.shape)).constant(value), Output(tuple(value.shape))
+    raise UnsupportedError("it returns something other than float tensors and class ids")
 
 
 class _OnImages(nn.Module):
@@ -136,5 +172,5 @@ class _OnImages(nn.Module):
         self.call = signature.call
 
     def forward(self, images: tuple[Tensor, ...]) -> Any:
-        with NoPaddedWindows():
+        with Watch():
             return self.call(self.model, images)

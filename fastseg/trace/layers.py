@@ -56,7 +56,11 @@ def linear(call: Call, x: Any, weight: Any, bias: Any) -> Node | None:
 
 def dense(call: Call, x: Any, weight: Any, bias: Any) -> Node | None:
     """A linear layer on each pixel's channels."""
-    if not _is_layer(x, weight, bias) or weight.ndim != 2:
+    if (
+        not _is_layer(x, weight, bias)
+        or weight.ndim != 2
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
         return None
     return conv(call, x, weight.contiguous()[..., None, None], bias, 1, 0, 1, 1)
 
@@ -69,6 +73,13 @@ def batch_norm(
         return None
     scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
     return call.affine(x.node, scale, (0 if bias is None else bias) - mean * scale)
+
+
+def running_norm(
+    call: Call, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
+) -> Node | None:
+    """BatchNorm, as a functional program has it."""
+    return batch_norm(call, x, weight, bias, mean, variance, False, momentum, eps, None)
 
 
 def group_norm(call: Call, x: Any, groups: Any, weight: Any, bias: Any, eps: float, _: Any) -> Node | None:

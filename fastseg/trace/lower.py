@@ -1,11 +1,12 @@
 """Walks an exported program and builds the IR for it."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
 
 from fastseg.errors import UnsupportedError
@@ -13,6 +14,14 @@ from fastseg.ir import Formula, ops
 from fastseg.trace import aten
 from fastseg.trace.symbols import SYMBOLIC, SizeError, Symbols
 from fastseg.trace.values import Call, Deferred, Value
+
+_UNDECLARED_VIEWS = re.compile(
+    "dropout|type_as|einsum|meshgrid|broadcast_tensors|atleast_|sum_to_size|unsafe_(split|chunk|view)"
+)
+
+
+class SharedWriteError(UnsupportedError):
+    """The program's functional form may succeed."""
 
 
 class Lowering:
@@ -26,6 +35,7 @@ class Lowering:
         self.assumptions: list[Formula] = []
         self._values: dict[fx.Node, Any] = {}
         self._sharing: dict[fx.Node, list[fx.Node]] = {}  # the nodes that may share each node's memory
+        self._shared_write: str | None = None
         stored = {**program.state_dict, **program.constants}
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
@@ -40,7 +50,15 @@ class Lowering:
         for node in program.graph.nodes:
             if node.op not in ("placeholder", "output"):
                 self._visit(node)
-        self.outputs: tuple[Any, ...] = self._read(program.graph.output_node().args[0])
+        if self._shared_write:
+            raise SharedWriteError(self._shared_write)
+        kinds = [spec.kind for spec in program.graph_signature.output_specs]
+        if set(kinds) - {OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION}:
+            raise UnsupportedError("it changes its own state")
+        results: Any = program.graph.output_node().args[0]
+        self.outputs: tuple[Any, ...] = self._read(
+            [x for x, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
+        )
 
     def _read(self, argument: Any) -> Any:
         if isinstance(argument, tuple | list):
@@ -64,6 +82,8 @@ class Lowering:
         if not isinstance(node.target, torch._ops.OpOverload):
             if isinstance(node.target, torch._ops.HigherOrderOperator):  # its body may write to anything
                 raise UnsupportedError(f"it calls {node.target}")
+            if node.target is torch.amp.autocast_mode._enter_autocast and node.args[2]:
+                raise UnsupportedError("it turns autocast on")
             if node.args and node.args[0] in self._sharing:  # one part of a split
                 self._share(node, node.args[0])
             return False
@@ -71,25 +91,31 @@ class Lowering:
         if any(argument.is_write for argument in schema.arguments[1:]):
             raise UnsupportedError(f"{node.target} writes to an argument")
         first = node.args[0] if node.args else None
+        # These may return an argument, or a view of one, although their schemas do not say so.
+        if _UNDECLARED_VIEWS.search(schema.name):
+            self._share(node, *(node.all_input_nodes if not isinstance(first, fx.Node) else [first]))
         if not isinstance(first, fx.Node):
             if schema.is_mutable:
                 raise UnsupportedError(f"{node.target} writes to a list of tensors")
             return False
         if schema.is_mutable:
             for other in self._sharing.get(first, [first]):
-                is_state = other.op == "placeholder" and not isinstance(self._values[other], Value)
-                if is_state or any(self._order[reader] > self._order[node] for reader in other.users):
-                    raise UnsupportedError(
+                if other.op == "placeholder" and not isinstance(self._values[other], Value):
+                    raise UnsupportedError("it changes its own state")
+                if any(self._order[reader] > self._order[node] for reader in other.users):
+                    self._shared_write = (
                         f"{node.target} changes a tensor that is also read through another name"
                     )
-        # In evaluation mode, dropout returns its argument although its schema does not say so.
-        if schema.returns and (schema.returns[0].alias_info or "dropout" in schema.name):
+                    # A functional program would miss the write too.
+                    if any(_UNDECLARED_VIEWS.search(str(x.target)) for x in self._sharing.get(first, [])):
+                        raise UnsupportedError(self._shared_write)
+        if schema.returns and schema.returns[0].alias_info:
             self._share(node, first)
         return schema.is_mutable
 
-    def _share(self, node: fx.Node, source: Any) -> None:
-        self._sharing[node] = self._sharing.setdefault(source, [source])
-        self._sharing[node].append(node)
+    def _share(self, *nodes: Any) -> None:
+        together = list(dict.fromkeys(x for node in nodes for x in self._sharing.get(node, [node])))
+        self._sharing |= dict.fromkeys(together, together)
 
     def _lower(self, node: fx.Node, writes: bool) -> Any:
         result = node.meta.get("val")

@@ -5,8 +5,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._sympy.functions import Mod, PythonMod
 
 from fastseg.errors import UnsupportedError
 from fastseg.ir import Formula, Size
@@ -42,21 +40,6 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 class SizeError(UnsupportedError):
     """A trace for other or fixed sizes may succeed."""
-
-
-class NoPaddedWindows(TorchFunctionMode):
-    """Ends a trace that pads to a multiple and then cuts windows, as Swin does.
-
-    torch takes minutes to prove such views right for every size, and seconds to trace one size.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.ndim > 5:
-            sides: list[Any] = [side for side in result.shape if isinstance(side, torch.SymInt)]
-            if any(side.node.expr.has(Mod, PythonMod) for side in sides):
-                raise UnsupportedError("its windows depend on a remainder of the input's size")
-        return result
 
 
 class Symbols:

@@ -1,6 +1,7 @@
 """Rules for ops that only rearrange a tensor."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -31,6 +32,24 @@ def crop(call: Call, x: Value, dim: int, start: Size, end: Size, step: Size = 1)
     if axis == 1:
         return call.node(ops.Channels(first), x.node) if are_constant(call.shape.c) else None
     return call.node(ops.Crop((first, 0) if axis == 2 else (0, first)), x.node) if axis else None
+
+
+def expand(call: Call, x: Any, *_: Any) -> Node | None:
+    """Over the pixels alone, it is a resize, which the next op can read through."""
+    if not isinstance(x, Value) or (x.rank, call.rank) != (4, 4) or x.shape[:2] != call.sides[:2]:
+        return None
+    return call.node(ops.Resize("nearest", call.shape.hw), x.node)
+
+
+def unexpanded(x: Any) -> Any:
+    """The value of the same rank from which PyTorch would expand this one, or else this one."""
+    match x:
+        case Value(
+            Node(ops.Foreign((ops.Call(aten.expand.default | aten.expand_as.default, (source, _)),))) as node
+        ):
+            if isinstance(source, ops.Argument) and len(source.shape) == x.rank and node.shape == x.shape:
+                return Value(node.inputs[source.index], source.shape).as_image()
+    return x
 
 
 def select(call: Call, x: Value, dim: int, index: Size) -> Node | None:
@@ -90,9 +109,13 @@ def channels_last(call: Call, image: Node) -> Node:
 
 def argmax(call: Deferred) -> Node | None:
     """A model's own mask. Only an output may be one, because no other op reads integers."""
-    if not call.is_call_of("argmax"):
-        return None
-    x, dim, _ = call.arguments
+    match call:
+        case Deferred(operator.getitem, (Deferred(aten.max.dim) as best, 1)):
+            x, dim, _ = best.arguments
+        case Deferred(aten.argmax.default):
+            x, dim, _ = call.arguments
+        case _:
+            return None
     if not isinstance(x, Value) or x.rank not in (2, 4) or dim is None or dim % x.rank != 1:
         return None
     scores = x.as_image().node
