@@ -49,6 +49,7 @@ ON_OWN_KERNELS = {
     "an expanded gate": lambda _, y: y * y.mean((2, 3), keepdim=True).sigmoid().expand_as(y),
     "an expanded map": lambda net, y: net.narrow(y).sigmoid().expand_as(y) * y,
     "an expanded row": lambda net, y: net.wide(torch.cat([y, y[:, :, :1].expand(y.shape)], 1)),
+    "dropout in place": lambda net, y: net.narrow(F.dropout2d(y, training=False, inplace=True)),
     "bare colons": lambda _, y: y[:, 0, :, :][:, None] * y,
     "a block without autocast": without_autocast,
     "a constant among the outputs": lambda _, y: (y, torch.tensor(0.5)),
@@ -77,6 +78,7 @@ IN_REGIONS = {
     "a pool that only looks global": lambda _, y: F.avg_pool2d(y, y.shape[2:], 1, 1).flip(1),
     "two expanded maps": lambda net, y: net.narrow(y).expand_as(y) * net.narrow(-y).expand_as(y),
     "colours of a map": lambda net, y: net.narrow(y).permute(0, 2, 3, 1) * torch.tensor([1.0, 2, 3]),
+    "a write to a product": lambda _, y: torch.einsum("nchw,dc->ndhw", y, torch.eye(8)).relu_() + y,
     "one bias for all": lambda _, y: F.linear(y.mean((2, 3)), torch.ones(3, 8), torch.ones(1)),
     "a slice that is empty at one size": lambda _, y: torch.cat([y[:, :, 6:], y[:, :, :6]], 2),
 }

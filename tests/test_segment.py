@@ -178,6 +178,13 @@ def test_pan_is_padded_to_the_smallest_size_that_it_accepts(size, padded, street
     assert error(torch.from_numpy(fast.segment(image, output="scores")), expected) < 1e-4
 
 
+@pytest.mark.exhaustive
+def test_pan_on_a_full_hd_frame(street):
+    image = picture(1080, 1920)
+    mask = fastseg.compile(street, precision="fp32").segment(image)
+    assert_best_class(mask, expected_scores(street, image, padded=(1088, 1920)))
+
+
 def test_skips_that_do_not_line_up_set_the_padding(target):
     model = Net(
         lambda net, x: net.fine(x) + F.interpolate(net.coarse(x), scale_factor=4),

@@ -16,7 +16,7 @@ from fastseg.trace.symbols import SYMBOLIC, SizeError, Symbols
 from fastseg.trace.values import Call, Deferred, Value
 
 _UNDECLARED_VIEWS = re.compile(
-    "dropout|type_as|einsum|meshgrid|broadcast_tensors|atleast_|sum_to_size|unsafe_(split|chunk|view)"
+    "dropout|type_as|meshgrid|broadcast_tensors|atleast_|sum_to_size|unsafe_(split|chunk|view)"
 )
 
 
@@ -91,8 +91,7 @@ class Lowering:
         if any(argument.is_write for argument in schema.arguments[1:]):
             raise UnsupportedError(f"{node.target} writes to an argument")
         first = node.args[0] if node.args else None
-        # These may return an argument, or a view of one, although their schemas do not say so.
-        if _UNDECLARED_VIEWS.search(schema.name):
+        if _is_undeclared_view(node):
             self._share(node, *(node.all_input_nodes if not isinstance(first, fx.Node) else [first]))
         if not isinstance(first, fx.Node):
             if schema.is_mutable:
@@ -107,7 +106,7 @@ class Lowering:
                         f"{node.target} changes a tensor that is also read through another name"
                     )
                     # A functional program would miss the write too.
-                    if any(_UNDECLARED_VIEWS.search(str(x.target)) for x in self._sharing.get(first, [])):
+                    if any(map(_is_undeclared_view, self._sharing.get(first, []))):
                         raise UnsupportedError(self._shared_write)
         if schema.returns and schema.returns[0].alias_info:
             self._share(node, first)
@@ -149,6 +148,15 @@ class Lowering:
         """Whether the call takes both pixels and a tensor that is made from sizes alone."""
         tensors = [x for x in node.all_input_nodes if isinstance(self._values[x], Value | Deferred)]
         return len({x in self._from_pixels for x in tensors}) > 1
+
+
+def _is_undeclared_view(node: fx.Node) -> bool:
+    """Whether the call may return an argument, or a view of one, although its schema does not say so."""
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
+        return False
+    if node.target is torch.ops.aten.einsum.default:
+        return len(tree_leaves(node.args[1])) == 1
+    return bool(_UNDECLARED_VIEWS.search(node.target._schema.name))
 
 
 def _name(node: fx.Node) -> str:

@@ -119,7 +119,8 @@ _CAPTURABLE = re.compile(
     r"conv|pool|upsample|_norm$|softmax|pad|shuffle|hard|relu|attention"
     r"|^(cat|stack|slice|select|split|chunk|unbind|mean|sum|amax|permute|transpose|flip|roll|expand|linear"
     r"|matmul|bmm|mm|einsum|cumsum|grid_sampler|gather|index_select|im2col|col2im|unfold|repeat|movedim|t|var|std"
-    r"|view|reshape|unsqueeze|squeeze|flatten|contiguous|arange|masked_fill|argmax|max|min|amin)$"
+    r"|view|reshape|unsqueeze|squeeze|flatten|contiguous|arange|masked_fill|argmax|max|min|amin"
+    r"|expand_as|copy|slice_scatter|select_scatter)$"
 )
 
 
