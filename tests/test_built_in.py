@@ -1,5 +1,6 @@
 """The models of `fastseg.models`, and their names on the command line."""
 
+import importlib
 import json
 import pickle
 import re
@@ -241,6 +242,7 @@ def test_own_kernels_and_one_trace(name):
     ],
 )
 def test_run_refuses(arguments, message, monkeypatch, capsys):
+    importlib.import_module("fastseg.cli.run")  # which makes an empty module of its own
     monkeypatch.setattr(nn.Module, "__init__", lambda _: pytest.fail("a model was built"))
     assert main(["run", str(STREET / "street.mp4"), *arguments.split()]) == 1
     assert re.search(message, capsys.readouterr().err)

@@ -28,6 +28,7 @@ KNOWN = {name: torch.from_numpy(x) for name, x in np.load(VERSION_1.with_suffix(
 # What only passes make, after the graph that is saved.
 NEVER_TRACED = {
     ops.Gate,
+    ops.Project,
     ops.Identity,
     ops.Normalise,
     ops.Cells,

@@ -31,6 +31,7 @@ def fuse_product(node: Node, readers: Readers) -> Node | None:
         ) if readers[product] == 1 and shape.hw == node.shape.hw:
             for x, gate in ((a, b), (b, a)):
                 bounded = gate.epilogue and gate.epilogue[-1].op in BOUNDED
-                if bounded and x.inputs and (x.shape, gate.shape) == (shape, shape.at((1, 1))):
+                fits = (x.shape, gate.shape) == (shape, shape.at((1, 1)))
+                if bounded and fits and not isinstance(x.op, ops.Constant):  # which would be FP32
                     return replace(node, op=ops.Project(conv), inputs=(x, gate))
     return None

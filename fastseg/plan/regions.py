@@ -20,6 +20,9 @@ def gather(graph: Graph, backends: Backends) -> Graph:
     }
     if not places:
         return graph
+    for node in places:  # a reshape is worth no engine
+        if isinstance(node.op, ops.Reshape) and places.get(node.inputs[0]) == "torch":
+            places[node] = "torch"
     causes = {node: cause for node, (_, cause) in choices.items() if cause}
     readers = defaultdict(list)
     for node in graph.nodes:

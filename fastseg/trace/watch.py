@@ -9,7 +9,7 @@ from torch.utils._sympy.functions import Mod, PythonMod
 
 from fastseg.errors import UnsupportedError
 
-_GLOBAL_FORMS = {F.avg_pool2d: F.adaptive_avg_pool2d, F.max_pool2d: F.adaptive_max_pool2d}
+_GLOBAL_FORMS: dict[Any, Any] = {F.avg_pool2d: F.adaptive_avg_pool2d, F.max_pool2d: F.adaptive_max_pool2d}
 
 
 class Watch(TorchFunctionMode):
