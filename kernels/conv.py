@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import epilogue, tiles
 from .chain import take_turn
-from .epilogue import apply_steps, store
+from .epilogue import apply_steps, biased, store
 from .filters import Filter
 from .indices import advance, divide, locate, within
 from .launch import Launch, kernel, lanes, spacing
@@ -85,9 +85,10 @@ def conv(
     operands, names = epilogue.arguments(steps)
     blocks = work(weights, geometry).blocks(tile)
     counters = torch.zeros(blocks if tile.splits > 1 else 1, dtype=torch.int32, device=x.device)
+    parts = scratch.view(torch.float32 if weights.scales is None else torch.int32)
     args = (
-        x, *((None, second) if geometry.gated else (second, None)), weights.weight, weights.bias, out,
-        operands, scratch.view(torch.float32), counters, overflow,
+        x, *((None, second) if geometry.gated else (second, None)), weights.weight, weights.scales,
+        weights.bias, out, operands, parts, counters, overflow,
         *x.shape[:3], spacing(x), weights.span // in_lanes, *(weights.bundles or (0, 0, 0))[:3],
         *geometry.size, *geometry.cells, out_vectors, out_spacing, *out_placement,
         *other.shape[1:3], second_vectors, spacing(other), *geometry.shortcut_stride,
@@ -130,8 +131,8 @@ def _placed(out: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
 
 @kernel
 def conv_kernel(
-    x: tl.tensor, shortcut: tl.tensor, gate: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    operands: tl.tuple, parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
+    x: tl.tensor, shortcut: tl.tensor, gate: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, operands: tl.tuple, parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
     batch: tl.int32, in_height: tl.int32, in_width: tl.int32, in_spacing: tl.int32, span_vectors: tl.int32,
     group_inputs: tl.int32, group_outputs: tl.int32, last_start: tl.int32,
     height: tl.int32, width: tl.int32, cells_y: tl.int32, cells_x: tl.int32, out_vectors: tl.int32,
@@ -194,7 +195,7 @@ def conv_kernel(
             end = tl.minimum(begin + steps_per_split, steps)
             r, part = divide(begin, steps_per_run)
             r, s = divide(r, runs)
-    y = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    y = tl.zeros((PIXELS, CHANNELS), parts.dtype.element_ty)
     if gate is not None:
         factors = tl.load(gate + (begin * DEPTH + k), begin * DEPTH + k < run, 0.0)
     for i in range(begin, end):
@@ -232,14 +233,13 @@ def conv_kernel(
         if splits > 1:
             y, complete = _join(y, parts, counters, splits, PIXELS, CHANNELS)
     if complete:
-        y = apply_steps(
-            y + tl.load(bias + c)[None, :], operands, (pixel, n, row, column, valid), c, out_pitch, STEPS
-        )
+        where = (pixel, n, row, column, valid)
+        result = apply_steps(biased(y, scales, bias, c), operands, where, c, out_pitch, STEPS)
         if POOL > 1:
             cell = first // (POOL * POOL) + tl.arange(0, PIXELS // (POOL * POOL))
             image, cell_y, cell_x = locate(cell, cells_y, cells_x)
             exists, at = image < batch, out_first + image * out_image + cell_y * out_line + cell_x
-            pooled = _pool(y, valid, POOL * POOL, out.dtype.element_ty == tl.float32)
+            pooled = _pool(result, valid, POOL * POOL, out.dtype.element_ty == tl.float32)
             store(
                 out,
                 overflow,
@@ -250,12 +250,12 @@ def conv_kernel(
                 out_pitch,
             )
         else:
-            store(out, overflow, y, pixel * out_spacing * OUT_LANES, valid, c, out_pitch)
+            store(out, overflow, result, pixel * out_spacing * OUT_LANES, valid, c, out_pitch)
 
 
 @triton.jit
 def _accumulate(y: tl.tensor, patch: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    return tl.dot(patch, tl.load(weights).T, y, input_precision="ieee")
+    return tl.dot(patch, tl.load(weights).T, y, input_precision="ieee", out_dtype=y.dtype)
 
 
 @triton.jit

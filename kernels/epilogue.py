@@ -12,6 +12,7 @@ from .indices import within
 from .launch import lanes, spacing
 
 HALF_MAX = tl.constexpr(65504.0)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # FP32 numbers near this are whole, and their low byte counts from it
 
 
 class Sampling(NamedTuple):
@@ -28,11 +29,17 @@ class Sampling(NamedTuple):
 
 
 class Step(NamedTuple):
-    kind: str  # "add", "mul" or an activation
+    kind: str  # "add", "mul", "scale" or an activation
     operand: Tensor | None = None
     sampling: Sampling | None = None  # None if the operand has the output's pixels
     one_channel: bool = False  # its first channel serves every output channel
     numbers: tuple[float, float] = (0.0, 0.0)  # of an activation
+    scale: float | None = None  # of an INT8 operand
+
+
+def scaling(factor: float) -> Step:
+    """From the levels of INT8 to values, or back. It is positive, so a max pool may come after it."""
+    return Step("scale", numbers=(factor, 0.0))
 
 
 def arguments(steps: Sequence[Step]) -> tuple[tuple, tuple]:
@@ -43,14 +50,15 @@ def arguments(steps: Sequence[Step]) -> tuple[tuple, tuple]:
     """
     operands: list[tuple] = []
     names: list[str] = []
-    for kind, operand, sampling, one_channel, numbers in steps:
+    for kind, operand, sampling, one_channel, numbers, scale in steps:
         mode, origin, step, centre = sampling or Sampling("same")
         if operand is None:
             operands.append(tuple(map(float, numbers)))
             names += [kind, "", ""]
         else:
             quads = spacing(operand) * lanes(operand)[1] // 4
-            operands.append((operand, *map(float, (quads, *operand.shape[:3], *origin, *step, centre))))
+            sizes = (quads, *operand.shape[:3], *origin, *step, centre)
+            operands.append((operand, *map(float, sizes if scale is None else (*sizes, scale))))
             names += [kind, mode, "one" if one_channel else "plain" if operand.is_contiguous() else "slice"]
     return tuple(operands), tuple(names)
 
@@ -64,7 +72,8 @@ def _load(
     if LAYOUT == "one":
         value = tl.load(x + pixel * quads * 4, valid, 0.0)[:, None]
     else:
-        apart = pitch if LAYOUT == "plain" else quads // 2 * 8
+        LANES: tl.constexpr = 16 if x.dtype.element_ty == tl.int8 else 8
+        apart = pitch if LAYOUT == "plain" else quads // (LANES // 4) * LANES
         value = tl.load(
             x + ((pixel * apart)[:, None] + c[None, :]), valid[:, None] & (c < pitch)[None, :], 0.0
         )
@@ -80,7 +89,7 @@ def _read(
     MODE: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    data, quads, batch, height, width, top, left, step_y, step_x, centre = operand
+    data, quads, batch, height, width, top, left, step_y, step_x, centre = operand[:10]
     x = data, tl.cast(quads, tl.int32)
     pixel, n, row, column, valid = where
     if MODE == "same":
@@ -105,6 +114,8 @@ def _read(
             lower = _load(x, y1 + x0, valid, c, pitch, LAYOUT) * (1 - right)
             lower += _load(x, y1 + x1, valid, c, pitch, LAYOUT) * right
             value = upper * (1 - down) + lower * down
+    if data.dtype.element_ty == tl.int8:
+        value *= operand[10]
     return value
 
 
@@ -117,12 +128,22 @@ def _neighbours(index: tl.tensor, step: tl.tensor, centre: tl.tensor, size: tl.t
 
 
 @triton.jit
+def biased(sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Only integer sums have `scales`."""
+    if scales is not None:
+        sums = sums.to(tl.float32) * tl.load(scales + c)[None, :]
+    return sums + tl.load(bias + c)[None, :]
+
+
+@triton.jit
 def apply_steps(
     y: tl.tensor, operands: tl.tuple, where: tl.tuple, c: tl.tensor, pitch: tl.tensor, STEPS: tl.constexpr
 ) -> tl.tensor:
     """`y` is [pixels, channels]; `where` is each pixel's (flat index, image, row, column, validity)."""
     for i in tl.static_range(len(STEPS) // 3):
-        if STEPS[3 * i + 1] == "":
+        if STEPS[3 * i] == "scale":
+            y *= operands[i][0]
+        elif STEPS[3 * i + 1] == "":
             y = activate(y, operands[i], tl.constexpr(STEPS[3 * i]))
         else:
             value = _read(
@@ -144,8 +165,16 @@ def store(
 ) -> None:
     """`at` is where each pixel starts in `out`."""
     stored = valid[:, None] & (c < pitch)[None, :]
-    tl.store(out + (at[:, None] + c[None, :]), y.to(out.dtype.element_ty), stored)
+    tl.store(out + (at[:, None] + c[None, :]), narrowed(y, out.dtype.element_ty), stored)
     check_range(overflow, y)
+
+
+@triton.jit
+def narrowed(y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """INT8 saturates, and ties go to the even level. An addition rounds faster than a conversion does."""
+    if tl.int8 == DTYPE:
+        y = (tl.minimum(tl.maximum(y, -127.0), 127.0) + ROUNDER).to(tl.int32, bitcast=True)
+    return y.to(DTYPE)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ class Filter(NamedTuple):
     run: int
     dilation: tuple[int, int]
     bundles: Bundles | None
+    scales: Tensor | None = None  # of INT8 weights: what 1 in each channel's integer sum is worth
 
     @property
     def steps(self) -> int:
@@ -64,6 +65,10 @@ def with_shortcut(weights: Filter, weight: Tensor, bias: Tensor) -> Filter:
     steps = _by_step(weight.to(weights.weight.dtype)[None, :, None], weights.depth)
     bias = weights.bias + F.pad(bias, (0, len(weights.bias) - len(bias)))
     return weights._replace(weight=torch.cat([weights.weight, steps], 1), bias=bias)
+
+
+def with_scales(weights: Filter, scales: Tensor) -> Filter:
+    return weights._replace(scales=F.pad(scales, (0, len(weights.bias) - len(scales))))
 
 
 def _by_step(runs: Tensor, depth: int) -> Tensor:

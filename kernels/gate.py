@@ -86,13 +86,15 @@ def gate(
     scratch: Tensor,
     overflow: Tensor | None,
     excite: Excite | None = None,
+    scale: float | None = None,
 ) -> Launch:
+    """`scale` is that of an INT8 `x`."""
     (in_vectors, in_lanes), (out_vectors, out_lanes) = lanes(x), lanes(out)
     operands, names = epilogue.arguments(steps)
     between, *second = excite or (epilogue.Step(""), None, None)
     counters = torch.zeros(plan.batch * plan.channel_tiles, dtype=torch.int32, device=x.device)
     args = (
-        x, *(dense or (None, None)), tuple(map(float, between.numbers)), *second, out, operands,
+        x, scale, *(dense or (None, None)), tuple(map(float, between.numbers)), *second, out, operands,
         scratch.view(torch.float32), counters, overflow,
         x.shape[1] * x.shape[2], in_vectors, spacing(x), out_vectors, spacing(out),
     )  # fmt: skip
@@ -114,7 +116,7 @@ def gate(
 
 @kernel
 def gate_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    x: tl.tensor, scale: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     numbers: tl.tuple, second_weight: tl.tensor, second_bias: tl.tensor, out: tl.tensor, operands: tl.tuple,
     parts: tl.tensor, counters: tl.tensor, overflow: tl.tensor,
     pixels: tl.int32, in_vectors: tl.int32, in_spacing: tl.int32, out_vectors: tl.int32,
@@ -134,6 +136,8 @@ def gate_kernel(
         at = ((n * pixels + pixel) * in_spacing * IN_LANES)[:, None] + c[None, :]
         total += tl.load(x + at, (pixel < pixels)[:, None] & (c < in_pitch)[None, :], 0.0).to(tl.float32)
     share = tl.sum(total, 0) / pixels
+    if scale is not None:
+        share *= scale
 
     # A group is the blocks that make the same outputs.
     lane = tl.arange(0, OUTPUTS)

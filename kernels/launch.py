@@ -2,7 +2,8 @@
 
 Activations are N x H x W x pitch tensors. The channels past the real ones hold finite values that nothing
 depends on, so that every access is a whole, aligned vector. A tensor is contiguous, or a slice: whole vectors
-of 8 among the channels of a wider one, whose others a kernel must neither read nor write.
+of 8 among the channels of a wider one, whose others a kernel must neither read nor write. INT8 comes in
+vectors of 16.
 """
 
 import contextvars
@@ -28,7 +29,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def lanes(tensor: Tensor) -> tuple[int, int]:
     """The pitch as a count of vectors and their length. Their product is a pitch known to be aligned."""
-    length = 8 if tensor.shape[3] % 8 == 0 else 4
+    length = 16 if tensor.itemsize == 1 else 8 if tensor.shape[3] % 8 == 0 else 4
     return tensor.shape[3] // length, length
 
 

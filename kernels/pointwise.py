@@ -68,25 +68,30 @@ def max_pool(
     stride: tuple[int, int],
     padding: tuple[int, int],
     dilation: tuple[int, int],
+    steps: Sequence[epilogue.Step],
     overflow: Tensor | None,
 ) -> Launch:
     """No side of the window is compiled in, because that of a global pool is the image's."""
     grid, sizes, constants = _tiling(out)
-    args = (x, out, overflow, *x.shape[1:3], spacing(x), *sizes, *window, *stride, *padding, *dilation)
-    return Launch(max_pool_kernel, grid, args, constants)
+    operands, names = epilogue.arguments(steps)
+    geometry = (*window, *stride, *padding, *dilation)
+    args = (x, out, operands, overflow, *x.shape[1:3], spacing(x), *sizes, *geometry)
+    return Launch(max_pool_kernel, grid, args, {"STEPS": names, "IN_LANES": lanes(x)[1], **constants})
 
 
 @kernel
 def max_pool_kernel(
-    x: tl.tensor, out: tl.tensor, overflow: tl.tensor,
+    x: tl.tensor, out: tl.tensor, operands: tl.tuple, overflow: tl.tensor,
     in_height: tl.int32, in_width: tl.int32, in_spacing: tl.int32,
     batch: tl.int32, height: tl.int32, width: tl.int32, vectors: tl.int32, out_spacing: tl.int32,
     rows: tl.int32, columns: tl.int32, stride_y: tl.int32, stride_x: tl.int32,
     pad_y: tl.int32, pad_x: tl.int32, dilation_y: tl.int32, dilation_x: tl.int32,
-    LANES: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, CHAINED: tl.constexpr = False,
+    STEPS: tl.constexpr, IN_LANES: tl.constexpr, LANES: tl.constexpr, PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr, CHAINED: tl.constexpr = False,
 ) -> None:  # fmt: skip
     take_turn(CHAINED)
     AT_ONCE: tl.constexpr = 3
+    LOWEST: tl.constexpr = -128 if x.dtype.element_ty == tl.int8 else float("-inf")
     pitch = vectors * LANES
     pixel, c = _tile(pitch, PIXELS, CHANNELS)
     n, row, column = locate(pixel, height, width)
@@ -100,7 +105,8 @@ def max_pool_kernel(
                 s = first + i
                 in_column = column * stride_x - pad_x + s * dilation_x
                 inside = within(in_row, in_height) & within(in_column, in_width) & (s < columns)
-                at = ((n * in_height + in_row) * in_width + in_column) * in_spacing * LANES
-                value = tl.load(x + (at[:, None] + c[None, :]), stored & inside[:, None], float("-inf"))
+                at = ((n * in_height + in_row) * in_width + in_column) * in_spacing * IN_LANES
+                value = tl.load(x + (at[:, None] + c[None, :]), stored & inside[:, None], LOWEST)
                 best = tl.maximum(best, value.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+    best = apply_steps(best, operands, (pixel, n, row, column, valid), c, pitch, STEPS)
     store(out, overflow, best, pixel * out_spacing * LANES, valid, c, pitch)

@@ -72,6 +72,7 @@ TMA = [
     Option(Tile(128, 128, 4, 3), waves=1),
 ]
 WIDEST = 128  # no tile has more channels
+LINE = 128  # the bytes of a pixel that one step of a sum takes on tensor cores
 MIN_STEPS_TO_SPLIT = 32
 MAX_TMA_PRODUCTS = 4608
 
@@ -80,7 +81,8 @@ def depth(run: int, itemsize: int) -> int:
     """How many input values one step of the sum takes, when `run` of them lie side by side in memory."""
     if itemsize == 4:
         return 16
-    return 32 if math.ceil(run / 32) % 2 and run < 128 else 64
+    half = LINE // 2 // itemsize
+    return half if math.ceil(run / half) % 2 and run < 4 * half else 2 * half
 
 
 def menu(table: Sequence[Option], channels: int, itemsize: int, depth: int, card: Card) -> list[Option]:

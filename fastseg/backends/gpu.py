@@ -4,6 +4,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+import torch
+from torch import Tensor
+
 from fastseg.backends import layouts
 from fastseg.backends.base import Backend, Memory
 from fastseg.ir import Node, Shape, Step, ops
@@ -14,6 +17,7 @@ from fastseg.target import Card
 
 MAX_WEIGHTS = 2**30  # half of what 32-bit offsets reach, since packing pads them
 MAX_GATED_IMAGES = 65535  # a grid's third side
+MAX_INT8_PRODUCTS = 2**31 // 127**2  # in one INT32 sum
 
 
 class TritonBackend(Backend):
@@ -34,6 +38,16 @@ class TritonBackend(Backend):
 
     def takes_slices(self, node: Node) -> bool:
         return True
+
+    def takes_int8(self, node: Node) -> bool:
+        match node.op:
+            case ops.Conv():
+                terms = node.convolutions
+                products = sum(op.weight[0].numel() for op in terms if op.scales is not None)
+                return all(op.groups == 1 for op in terms) and products <= MAX_INT8_PRODUCTS
+            case ops.Deconv():
+                return node.inputs[0].scale is None
+        return isinstance(node.op, self.handles) and not isinstance(node.op, ops.Project)
 
     def tiles(self, node: Node) -> list[Tile]:
         return self.choices(*self._conv(node), self._card) if _terms(node) else []
@@ -61,29 +75,32 @@ class TritonBackend(Backend):
 
     def _launch(self, node: Node, memory: Memory) -> Launch:
         x, out = memory.buffers[node.inputs[0]].data, memory.buffers[node].data
-        steps = self._steps(node, memory)
+        steps, scale = self._steps(node, memory), node.inputs[0].scale
+        overflow = memory.overflow if node.scale is None else None  # INT8 saturates
         match node.op:
             case ops.Conv() | ops.Deconv() | ops.Project():
                 second = memory.buffers[node.sources[1]].data if node.shortcut or node.inputs[1:] else None
                 layer, chosen = self._conv(node), self.tile(node)
                 others = [t for t in self.tiles(node) if t.splits == 1 and t != chosen._replace(splits=1)]
                 first, *rest = (
-                    self.convolve(x, second, out, *layer, tile, steps, memory.scratch, memory.overflow)
+                    self.convolve(x, second, out, *layer, tile, steps, memory.scratch, overflow)
                     for tile in (chosen, *others)
                 )
                 return replace(first, alternatives=tuple(rest))
             case ops.Mean() | ops.Gate():
                 return gate.gate(
-                    x, out, *self._gate(node), steps, memory.scratch, memory.overflow, self._excite(node)
+                    x, out, *self._gate(node), steps, memory.scratch, overflow, self._excite(node), scale
                 )
             case ops.MaxPool(window, stride, padding, dilation):
-                return pointwise.max_pool(x, out, window, stride, padding, dilation, memory.overflow)
+                steps = steps if scale is None else [epilogue.scaling(scale), *steps]
+                return pointwise.max_pool(x, out, window, stride, padding, dilation, steps, overflow)
         view = node.op if isinstance(node.op, ops.Resize | ops.Crop) else None
         read = _step(Step(ops.Add(), node.inputs[0], view), node.shape, memory)
-        return pointwise.pointwise(out, [read, *steps], memory.overflow)
+        return pointwise.pointwise(out, [read, *steps], overflow)
 
     def _steps(self, node: Node, memory: Memory) -> list[epilogue.Step]:
-        return [_step(step, node.unpooled, memory) for step in node.epilogue if step is not node.shortcut]
+        steps = [_step(step, node.unpooled, memory) for step in node.epilogue if step is not node.shortcut]
+        return steps if node.scale is None else [*steps, epilogue.scaling(1 / node.scale)]
 
     @property
     def _card(self) -> Card:
@@ -108,19 +125,23 @@ class TritonBackend(Backend):
         if shortcut:
             geometry = geometry._replace(shortcut_stride=shortcut.stride)
 
+        x, device = node.inputs[0], self.target.device
+
         def pack() -> filters.Filter:
-            weight = op.weight[None] if isinstance(op, ops.Conv) else layouts.phases(op)
-            device, pitch = self.target.device, self.target.pitch(node.inputs[0].shape.c)
-            packed = filters.pack(weight.to(device), op.bias.to(device), pitch, dilation, self.dtype, groups)
-            if shortcut is None:
+            weight = _stored(op, device)[None] if isinstance(op, ops.Conv) else layouts.phases(op).to(device)
+            pitch, dtype = self.target.pitch(x.shape.c), self.dtype if x.scale is None else torch.int8
+            packed = filters.pack(weight, op.bias.to(device), pitch, dilation, dtype, groups)
+            if shortcut:
+                weight = _stored(shortcut, device).flatten(1)
+                packed = filters.with_shortcut(packed, weight, shortcut.bias.to(device))
+            if x.scale is None:
                 return packed
-            return filters.with_shortcut(
-                packed, shortcut.weight.flatten(1).to(device), shortcut.bias.to(device)
-            )
+            assert isinstance(op, ops.Conv) and op.scales is not None
+            return filters.with_scales(packed, op.scales.to(device, torch.float32).flatten() * x.scale)
 
         sources = tuple(tensor for term in _terms(node) for tensor in (term.weight, term.bias))
-        weights = self.weights.get(sources, ("triton", self.dtype, dilation, groups, geometry.upsample), pack)
-        return weights, geometry
+        form = ("triton", self.dtype, dilation, groups, geometry.upsample, x.scale)
+        return self.weights.get(sources, form, pack), geometry
 
     def _gate(self, node: Node) -> tuple[gate.Dense | None, gate.Schedule]:
         dense, x, device = None, node.inputs[0].shape, self.target.device
@@ -150,6 +171,12 @@ def _terms(node: Node) -> Sequence[ops.Conv | ops.Deconv]:
     return [node.op] if isinstance(node.op, ops.Deconv) else node.convolutions
 
 
+def _stored(op: ops.Conv, device: torch.device) -> Tensor:
+    """Its weights, or with scales their whole numbers."""
+    weight = op.weight.to(device)
+    return weight if op.scales is None else (weight / op.scales.to(device).view(-1, 1, 1, 1)).round_()
+
+
 def _step(step: Step, shape: Shape, memory: Memory) -> epilogue.Step:
     if isinstance(step.op, ops.Activation):
         return epilogue.Step(step.op.kind, numbers=step.op.numbers)
@@ -157,4 +184,5 @@ def _step(step: Step, shape: Shape, memory: Memory) -> epilogue.Step:
     sampling = layouts.sampling(step, shape)
     kind = "add" if isinstance(step.op, ops.Add) else "mul"
     operand, one_channel = memory.buffers[step.operand].data, step.operand.shape.c < shape.c
-    return epilogue.Step(kind, operand, sampling and epilogue.Sampling(*sampling), one_channel)
+    view = sampling and epilogue.Sampling(*sampling)
+    return epilogue.Step(kind, operand, view, one_channel, scale=step.operand.scale)

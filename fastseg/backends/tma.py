@@ -17,12 +17,13 @@ class TmaBackend(TritonBackend):
         op = node.op
         assert isinstance(op, ops.Conv)
         if self.dtype != torch.float16:
-            return "the descriptor kernel is FP16 only"
+            return "the descriptor kernel takes no FP32"
         if op.groups > 1:
             return "the descriptor kernel takes one group"
         inputs = node.sources[: 2 if node.shortcut else 1]
-        if any(self.target.pitch(x.shape.c) % conv_tma.DEPTH for x in inputs):
-            return f"descriptors load {conv_tma.DEPTH} channels at a time"
+        itemsize = 2 if op.scales is None else 1
+        if any(self.target.pitch(x.shape.c) * itemsize % tiles.LINE for x in inputs):
+            return f"descriptors load {tiles.LINE // itemsize} channels at a time"
         if op.stride != (1, 1) and (op.window, op.padding) != ((1, 1), (0, 0)):
             return "one descriptor cannot pad a strided window at odd sizes"
         if isinstance(inputs[0].op, ops.Mean | ops.Gate):
