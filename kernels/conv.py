@@ -30,6 +30,7 @@ class Geometry(NamedTuple):
     pool: int = 1
     shortcut_stride: tuple[int, int] = (1, 1)
     gated: bool = False  # whether a 1x1 window's input is first multiplied by a vector for each image
+    crowded: bool = False  # whether the epilogue needs more registers than the fullest tiles leave
 
     @property
     def cells(self) -> tuple[int, int]:
@@ -53,7 +54,8 @@ def choices(weights: Filter, geometry: Geometry, card: tiles.Card) -> list[tiles
     """The likeliest first."""
     layer = work(weights, geometry)
     channels = min(weights.channels, weights.bundles.width) if weights.bundles else weights.channels
-    menu = tiles.menu(tiles.POINTERS, channels, weights.weight.itemsize, weights.depth, card)
+    table = [option for option in tiles.POINTERS if not (geometry.crowded and option.tile.full)]
+    menu = tiles.menu(table, channels, weights.weight.itemsize, weights.depth, card)
     return [
         choice
         for tile in tiles.ranked(menu, layer, card)

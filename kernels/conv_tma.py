@@ -12,9 +12,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import epilogue, tiles
+from .casts import narrowed, widened
 from .chain import take_turn
 from .conv import Geometry, work
-from .epilogue import apply_steps, biased, check_range, narrowed
+from .epilogue import apply_steps, biased, check_range
 from .filters import Filter
 from .indices import advance, divide, locate
 from .launch import Launch, kernel
@@ -117,7 +118,7 @@ def conv_tma_kernel(
     valid = (row < height) & (column < width)
     y = biased(sums.T, scales, bias, c)
     if skip is not None:
-        residual = skip.load([n, top, left, first]).reshape(PIXELS, CHANNELS).to(tl.float32)
+        residual = widened(skip.load([n, top, left, first]).reshape(PIXELS, CHANNELS))
         y += residual if skip_scale is None else residual * skip_scale
     where = ((n * height + row) * width + column, n, row, column, valid)
     y = apply_steps(y, operands, where, c, out_pitch, STEPS)

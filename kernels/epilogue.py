@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .activations import activate
+from .casts import narrowed, widened
 from .indices import within
 from .launch import lanes, spacing
 
 HALF_MAX = tl.constexpr(65504.0)
-ROUNDER = tl.constexpr(1.5 * 2**23)  # FP32 numbers near this are whole, and their low byte counts from it
 
 
 class Sampling(NamedTuple):
@@ -77,7 +77,7 @@ def _load(
         value = tl.load(
             x + ((pixel * apart)[:, None] + c[None, :]), valid[:, None] & (c < pitch)[None, :], 0.0
         )
-    return value.to(tl.float32)
+    return widened(value)
 
 
 @triton.jit
@@ -167,14 +167,6 @@ def store(
     stored = valid[:, None] & (c < pitch)[None, :]
     tl.store(out + (at[:, None] + c[None, :]), narrowed(y, out.dtype.element_ty), stored)
     check_range(overflow, y)
-
-
-@triton.jit
-def narrowed(y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """INT8 saturates, and ties go to the even level. An addition rounds faster than a conversion does."""
-    if tl.int8 == DTYPE:
-        y = (tl.minimum(tl.maximum(y, -127.0), 127.0) + ROUNDER).to(tl.int32, bitcast=True)
-    return y.to(DTYPE)
 
 
 @triton.jit

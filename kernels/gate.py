@@ -16,6 +16,7 @@ from torch import Tensor
 
 from . import epilogue, tiles
 from .activations import activate
+from .casts import widened
 from .chain import take_turn
 from .epilogue import apply_steps, store
 from .launch import Launch, kernel, lanes, spacing
@@ -134,7 +135,7 @@ def gate_kernel(
     for first in range(split * PIXELS, pixels, splits * PIXELS):
         pixel = first + tl.arange(0, PIXELS)
         at = ((n * pixels + pixel) * in_spacing * IN_LANES)[:, None] + c[None, :]
-        total += tl.load(x + at, (pixel < pixels)[:, None] & (c < in_pitch)[None, :], 0.0).to(tl.float32)
+        total += widened(tl.load(x + at, (pixel < pixels)[:, None] & (c < in_pitch)[None, :], 0.0))
     share = tl.sum(total, 0) / pixels
     if scale is not None:
         share *= scale

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import epilogue
+from .casts import widened
 from .chain import take_turn
 from .epilogue import apply_steps, store
 from .indices import divide, locate, within
@@ -107,6 +108,6 @@ def max_pool_kernel(
                 inside = within(in_row, in_height) & within(in_column, in_width) & (s < columns)
                 at = ((n * in_height + in_row) * in_width + in_column) * in_spacing * IN_LANES
                 value = tl.load(x + (at[:, None] + c[None, :]), stored & inside[:, None], LOWEST)
-                best = tl.maximum(best, value.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+                best = tl.maximum(best, widened(value), propagate_nan=tl.PropagateNan.ALL)
     best = apply_steps(best, operands, (pixel, n, row, column, valid), c, pitch, STEPS)
     store(out, overflow, best, pixel * out_spacing * LANES, valid, c, pitch)

@@ -31,6 +31,11 @@ class Tile(NamedTuple):
         return rows, self.pixels // rows
 
     @property
+    def full(self) -> bool:
+        """Whether its sums take half of each thread's registers."""
+        return self.pixels * self.channels >= 128 * 32 * self.warps
+
+    @property
     def splittable(self) -> bool:
         """Larger tiles are for layers that fill the card anyway, so their code leaves the join out."""
         return self.pixels * self.channels <= 64 * 64

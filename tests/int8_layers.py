@@ -90,6 +90,9 @@ WIDE = {
     "shortcut and pool": lambda: rounded(
         pooled(with_shortcut(layer(int8(1, 128, 5, 3), 144), int8(1, 256, 9, 6, scale=0.04), 2))
     ),
+    "shortcut and skip": lambda: rounded(
+        with_shortcut(layer(int8(1, 128, 2, 3), 128), int8(1, 128, 2, 3)), plus(int8(1, 128, 2, 3))
+    ),
     "dilated, gated": lambda: rounded(
         layer(int8(2, 256, 3, 7), 64, (1, 2), 1, (0, 1), 3), Step(ops.Mul(), int8(2, 64, 1, 1))
     ),
@@ -101,6 +104,14 @@ OTHERS = {
     "FP16 shortcut": lambda: rounded(with_shortcut(conv(half(1, 9, 3, 4), 16), half(1, 20, 3, 4))),
     "narrow shortcut": lambda: with_shortcut(layer(int8(1, 48, 3, 4), 21), int8(1, 80, 3, 4)),
     "views": through_views,
+    "wide, resized operand": lambda: rounded(
+        layer(int8(1, 64, 3, 4), 128), plus(int8(1, 128, 2, 2), ops.Resize("bilinear", (3, 4)))
+    ),
+    "wide, skip and GELU": lambda: rounded(
+        layer(int8(1, 64, 3, 4), 128), plus(int8(1, 128, 3, 4)), Step(ops.Activation("gelu"))
+    ),
+    "wide, GELU": lambda: rounded(layer(int8(1, 64, 3, 4), 128), Step(ops.Activation("gelu"))),
+    "wide, strided": lambda: rounded(layer(int8(1, 144, 5, 3), 128, 3, 2, 1), RELU),
     "dense, split": lambda: rounded(layer(int8(3, 4112, 1, 1), 32)),
     "deconv": lambda: rounded(deconv(half(1, 21, 3, 2), 32), plus(int8(1, 32, 6, 4))),
     "to INT8": lambda: rounded(identity(half(2, 48, 3, 5))),

@@ -1,14 +1,23 @@
 """INT8 in the Triton kernels."""
 
+import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from ir_layers import conv, deconv, depthwise
+from support import ROOT
 
 from fastseg import reference
 from fastseg.backends import TorchBackend
-from fastseg.ir import Node, ops
+from fastseg.engine import selfcheck
+from fastseg.engine.base import Engine
+from fastseg.ir import Graph, Node, ops
+from fastseg.plan.choice import Policy
+from fastseg.plan.planner import plan
 from fastseg.weights import Weights
 
 pytest.importorskip("triton")
@@ -16,7 +25,10 @@ pytest.importorskip("triton")
 import int8_layers as q
 from int8_layers import backend_for, half, identity, int8, layer, memory_for, rounded, then
 
+from fastseg.kernels.epilogue import scaling
+
 CASES = q.WIDE | q.OTHERS | q.ACTIVATED
+exhaustive = pytest.mark.exhaustive
 
 
 def agrees(backend, node, memory):
@@ -145,3 +157,77 @@ def test_what_takes_no_int8(gpu):
         layer(int8(1, 4096, 6, 6), 1, 6),  # its sum could pass INT32
     ]:
         assert not backend_for(gpu).takes_int8(node)
+
+
+def engine_for(output, gpu):
+    """With a self-check of every kernel."""
+    target = replace(gpu, trust=type(gpu.trust)())
+    return Engine(plan(Graph((output,)), target, torch.float16, Weights(), {}, Policy()), True)
+
+
+def test_a_network_with_a_concatenation(gpu):
+    x = half(1, 5, 6, 7)
+    first = rounded(conv(x, 128, 3, 1, 1), q.RELU)
+    second = rounded(layer(first, 128, 3, 1, 1), q.RELU)
+    parts = rounded(layer(second, 128), q.plus(first)), rounded(layer(second, 16))
+    output = layer(rounded(Node(ops.Concat(), parts, x.shape._replace(c=144))), 7)
+    engine, image = engine_for(output, gpu), torch.randn(x.shape)
+    (found,) = engine.run(image.permute(0, 2, 3, 1), torch.clone)
+    (expected,) = reference.run(Graph((output,)), image)
+    assert (found.cpu() - expected).abs().max() < 0.02 * expected.abs().max()
+    assert all(task.backend.name.startswith("triton") for task in engine.plan.tasks)
+    assert len(engine.plan.slices) == 2
+
+
+@pytest.mark.parametrize(("kind", "scale"), [("FP16", 3e-4), ("FP16", 20.0), ("INT8", 3e-4), ("INT8", 0.1)])
+def test_the_self_check_sees_a_small_fault_at_any_scale(kind, scale, gpu, monkeypatch):
+    x = half(1, 32, 4, 5)
+    x = then(identity(x), scale=0.01) if kind == "INT8" else x
+    node = then(layer(x, 32), scale=scale)
+    node.op.bias.zero_()
+    output = identity(node)
+    engine = engine_for(output, gpu)
+    (task,) = (task for task in engine.plan.tasks if task.node.convolutions)
+    selfcheck._fill_sources(task.node, engine._buffers, TorchBackend(gpu, torch.float16, Weights()))
+    engine.launches[engine.plan.tasks.index(task)]()
+    levels = engine._buffers[task.node].data.abs()
+    assert levels.max() >= 16
+    assert (levels == 127).float().mean() <= 0.25
+
+    steps = q.TritonBackend._steps
+
+    def faulty(self, node, memory):
+        return steps(self, node, memory) + [scaling(1.1)] * len(node.convolutions)
+
+    monkeypatch.setattr(q.TritonBackend, "_steps", faulty)
+    with pytest.raises(selfcheck.KernelFailure, match="conv is wrong"):
+        engine_for(output, gpu)
+
+
+@pytest.mark.parametrize(
+    ("capability", "cases"),
+    [
+        (80, ["residual", "max pool"]),
+        (90, ["residual", "views"]),
+        *(pytest.param(capability, [], marks=exhaustive) for capability in (80, 89, 90, 120)),
+    ],
+    ids=str,
+)
+def test_kernels_compile(capability, cases):
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, ROOT / "tests" / "codegen_int8.py", str(capability), *cases]
+    kernels = json.loads(subprocess.check_output(command, env=environment))
+    assert ("conv_tma_kernel" in {kernel["name"] for kernel in kernels}) == (capability == 90)
+    for kernel in kernels:
+        assert kernel["spilled"] == 0, kernel
+        assert kernel["fits"], kernel
+        assert kernel["byte_accesses"] == 0 or kernel["name"] == "gate_kernel", kernel
+        if kernel["name"].startswith("conv"):
+            assert kernel["mma"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"], kernel
+            assert kernel["products"] == ["s32.s8.s8" if kernel["integer_input"] else "f32.f16.f16"], kernel
+            assert kernel["async_copies"], kernel
+            assert not kernel["operands_in_registers"], kernel

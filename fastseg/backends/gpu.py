@@ -115,6 +115,7 @@ class TritonBackend(Backend):
             node.shape.hw,
             padding=op.padding,
             gated=isinstance(node.op, ops.Project),
+            crowded=self._card.capability == 90 and _crowded(node),  # other cards give large tiles more warps
         )
         if isinstance(op, ops.Conv):
             geometry = geometry._replace(stride=op.stride, pool=node.pool.window if node.pool else 1)
@@ -169,6 +170,14 @@ def _terms(node: Node) -> Sequence[ops.Conv | ops.Deconv]:
     if isinstance(node.op, ops.Project):
         return [node.op.conv]
     return [node.op] if isinstance(node.op, ops.Deconv) else node.convolutions
+
+
+def _crowded(node: Node) -> bool:
+    """Beside the scales of INT8, the fullest tiles have room for no operand but an INT8 skip before a ReLU."""
+    steps = [step for step in node.epilogue if step is not node.shortcut]
+    if not any(value.scale for value in (node, *node.sources)) or not any(step.operand for step in steps):
+        return False
+    return not (node.skip and node.skip.scale and steps[1:] in ([], [Step(ops.Activation("relu"))]))
 
 
 def _stored(op: ops.Conv, device: torch.device) -> Tensor:

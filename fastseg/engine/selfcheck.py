@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fastseg import reference
-from fastseg.backends import Declined, Launch, Memory, TensorRtBackend, TorchBackend
+from fastseg.backends import Buffer, Declined, Launch, Memory, TensorRtBackend, TorchBackend
 from fastseg.errors import one_line
 from fastseg.ir import Node, ops
 from fastseg.plan import Plan, Task
@@ -17,6 +17,7 @@ from fastseg.weights import Weights
 # Of the largest value. FP16 rounds at a twentieth of this, and a faulty kernel errs by far more.
 TOLERANCE = 1e-2
 HALF_STEP = 2**-23  # two of FP16's smallest
+GAIN_TRIES = 6  # the loudest noise still fits FP16
 UNWRITTEN = {torch.uint8: 255, torch.int32: 255, torch.int8: -128}
 
 
@@ -76,16 +77,39 @@ def check_tensorrt(
                 launch()
 
 
-def randomise(data: Tensor) -> None:
+def randomise(data: Tensor, gain: float = 1.0) -> None:
     """N x H x W x C noise. In its upper half some channels stand out, as classes do in a region."""
     generator = torch.Generator(data.device).manual_seed(data.numel())
     if data.is_floating_point():
         data.normal_(generator=generator)
         data[:, : data.shape[1] // 2] += 4 * data.new_empty(data.shape[3]).normal_(generator=generator)
-    elif data.dtype == torch.int8:  # small, or most sums would saturate
-        data.random_(-24, 25, generator=generator)
+        data *= gain
+    elif data.dtype == torch.int8:
+        most = min(math.ceil(32 * gain), 127)
+        data.random_(-most, most + 1, generator=generator)
     else:
         data.view(torch.uint8).random_(generator=generator)
+
+
+def _fill_sources(node: Node, buffers: Mapping[Node, Buffer], pytorch: TorchBackend) -> None:
+    """An INT8 result that is mostly saturated, or all near zero, would hide faults. So the noise adapts."""
+    gain = 1.0
+    for _ in range(GAIN_TRIES):
+        for source in node.sources:
+            if not isinstance(source.op, ops.Constant):
+                randomise(
+                    buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data, gain
+                )
+        if node.scale is None:
+            return
+        values = {source: buffers[source].read() for source in node.sources}
+        levels = reference.levels(reference.evaluate(pytorch.moved(node), values), node.scale).abs_()
+        if 4 * (levels == 127).sum() > levels.count_nonzero():
+            gain /= 4
+        elif levels.max() < 32:
+            gain *= 4
+        else:
+            return
 
 
 def _check(task: Task, launch: Launch, memory: Memory) -> None:
@@ -93,9 +117,10 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
     results = [node, task.cells] if task.cells else [node]
     for result in results:
         buffers[result].data.fill_(UNWRITTEN.get(buffers[result].data.dtype, torch.nan))
-    for source in node.sources:
-        if not isinstance(source.op, ops.Constant):
-            randomise(buffers[source.inputs[0] if isinstance(source.op, ops.Paste) else source].data)
+    # A pyramid keeps its weights in FP32.
+    rounding = torch.float32 if isinstance(node.op, ops.Pyramid) else task.backend.dtype
+    pytorch = TorchBackend(task.backend.target, rounding, Weights())
+    _fill_sources(node, buffers, pytorch)
     if isinstance(node.op, ops.Unpool):  # noise names no pixel of a window
         buffers[node.inputs[1]].data.mul_(16).floor_().remainder_(math.prod(node.op.pool.window))
     # Copies, because a result may overwrite its skip.
@@ -104,9 +129,6 @@ def _check(task: Task, launch: Launch, memory: Memory) -> None:
         launch()
         buffers[node].data[0, 0, 0, 0].item()  # an error on a GPU shows only once the host waits
 
-    # A pyramid keeps its weights in FP32.
-    rounding = torch.float32 if isinstance(node.op, ops.Pyramid) else task.backend.dtype
-    pytorch = TorchBackend(task.backend.target, rounding, Weights())
     for result in results:
         if result is task.cells:
             values = {node: buffers[node].read()}
