@@ -173,7 +173,7 @@ def _terms(node: Node) -> Sequence[ops.Conv | ops.Deconv]:
 
 
 def _crowded(node: Node) -> bool:
-    """Beside the scales of INT8, the fullest tiles have room for no operand but an INT8 skip before a ReLU."""
+    """With INT8, the fullest tiles have room for no operand but an INT8 skip, alone or before a ReLU."""
     steps = [step for step in node.epilogue if step is not node.shortcut]
     if not any(value.scale for value in (node, *node.sources)) or not any(step.operand for step in steps):
         return False
