@@ -93,6 +93,10 @@ WIDE = {
     "shortcut and skip": lambda: rounded(
         with_shortcut(layer(int8(1, 128, 2, 3), 128), int8(1, 128, 2, 3)), plus(int8(1, 128, 2, 3))
     ),
+    "skip and GELU": lambda: rounded(
+        layer(int8(1, 128, 3, 4), 128), plus(int8(1, 128, 3, 4)), Step(ops.Activation("gelu"))
+    ),
+    "FP16 result, no skip": lambda: then(layer(int8(1, 128, 3, 4), 128), RELU),
     "dilated, gated": lambda: rounded(
         layer(int8(2, 256, 3, 7), 64, (1, 2), 1, (0, 1), 3), Step(ops.Mul(), int8(2, 64, 1, 1))
     ),
@@ -106,9 +110,6 @@ OTHERS = {
     "views": through_views,
     "wide, resized operand": lambda: rounded(
         layer(int8(1, 64, 3, 4), 128), plus(int8(1, 128, 2, 2), ops.Resize("bilinear", (3, 4)))
-    ),
-    "wide, skip and GELU": lambda: rounded(
-        layer(int8(1, 64, 3, 4), 128), plus(int8(1, 128, 3, 4)), Step(ops.Activation("gelu"))
     ),
     "wide, GELU": lambda: rounded(layer(int8(1, 64, 3, 4), 128), Step(ops.Activation("gelu"))),
     "wide, strided": lambda: rounded(layer(int8(1, 144, 5, 3), 128, 3, 2, 1), RELU),

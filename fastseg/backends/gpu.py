@@ -173,11 +173,12 @@ def _terms(node: Node) -> Sequence[ops.Conv | ops.Deconv]:
 
 
 def _crowded(node: Node) -> bool:
-    """With INT8, the fullest tiles have room for no operand but an INT8 skip, alone or before a ReLU."""
+    """With INT8, the fullest tiles have room only for a ReLU, and for an INT8 skip into an INT8 result."""
     steps = [step for step in node.epilogue if step is not node.shortcut]
-    if not any(value.scale for value in (node, *node.sources)) or not any(step.operand for step in steps):
-        return False
-    return not (node.skip and node.skip.scale and steps[1:] in ([], [Step(ops.Activation("relu"))]))
+    if node.scale and node.skip and node.skip.scale:
+        steps = steps[1:]
+    has_int8 = any(value.scale for value in (node, *node.sources))
+    return has_int8 and steps not in ([], [Step(ops.Activation("relu"))])
 
 
 def _stored(op: ops.Conv, device: torch.device) -> Tensor:
