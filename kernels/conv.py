@@ -54,7 +54,7 @@ def choices(weights: Filter, geometry: Geometry, card: tiles.Card) -> list[tiles
     """The likeliest first."""
     layer = work(weights, geometry)
     channels = min(weights.channels, weights.bundles.width) if weights.bundles else weights.channels
-    table = [option for option in tiles.POINTERS if not (geometry.crowded and option.tile.full)]
+    table = tiles.roomy(tiles.POINTERS) if geometry.crowded else tiles.POINTERS
     menu = tiles.menu(table, channels, weights.weight.itemsize, weights.depth, card)
     return [
         choice

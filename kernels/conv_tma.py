@@ -23,7 +23,8 @@ from .launch import Launch, kernel
 
 def choices(weights: Filter, geometry: Geometry, card: tiles.Card) -> list[tiles.Tile]:
     """The likeliest first."""
-    menu = tiles.menu(tiles.TMA, weights.channels, weights.weight.itemsize, weights.depth, card)
+    table = tiles.roomy(tiles.TMA) if geometry.crowded else tiles.TMA
+    menu = tiles.menu(table, weights.channels, weights.weight.itemsize, weights.depth, card)
     return tiles.ranked(menu, _work(weights, geometry), card)
 
 

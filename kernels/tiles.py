@@ -31,11 +31,6 @@ class Tile(NamedTuple):
         return rows, self.pixels // rows
 
     @property
-    def full(self) -> bool:
-        """Whether its sums take half of each thread's registers."""
-        return self.pixels * self.channels >= 128 * 32 * self.warps
-
-    @property
     def splittable(self) -> bool:
         """Larger tiles are for layers that fill the card anyway, so their code leaves the join out."""
         return self.pixels * self.channels <= 64 * 64
@@ -88,6 +83,11 @@ def depth(run: int, itemsize: int) -> int:
         return 16
     half = LINE // 2 // itemsize
     return half if math.ceil(run / half) % 2 and run < 4 * half else 2 * half
+
+
+def roomy(table: Sequence[Option]) -> list[Option]:
+    """Without the fullest tiles, whose sums take 128 registers of each thread."""
+    return [x for x in table if x.tile.pixels * x.tile.channels < 128 * 32 * x.tile.warps]
 
 
 def menu(table: Sequence[Option], channels: int, itemsize: int, depth: int, card: Card) -> list[Option]:

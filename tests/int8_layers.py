@@ -96,6 +96,9 @@ WIDE = {
     "skip and GELU": lambda: rounded(
         layer(int8(1, 128, 3, 4), 128), plus(int8(1, 128, 3, 4)), Step(ops.Activation("gelu"))
     ),
+    "skip and clamp": lambda: rounded(
+        layer(int8(1, 128, 3, 4), 128), plus(int8(1, 128, 3, 4)), Step(ops.Activation("clamp", (-1.0, 2.0)))
+    ),
     "FP16 result, no skip": lambda: then(layer(int8(1, 128, 3, 4), 128), RELU),
     "dilated, gated": lambda: rounded(
         layer(int8(2, 256, 3, 7), 64, (1, 2), 1, (0, 1), 3), Step(ops.Mul(), int8(2, 64, 1, 1))

@@ -115,7 +115,7 @@ class TritonBackend(Backend):
             node.shape.hw,
             padding=op.padding,
             gated=isinstance(node.op, ops.Project),
-            crowded=self._card.capability == 90 and _crowded(node),  # other cards give large tiles more warps
+            crowded=any(value.scale for value in (node, *node.sources)) and self._crowds_int8(node),
         )
         if isinstance(op, ops.Conv):
             geometry = geometry._replace(stride=op.stride, pool=node.pool.window if node.pool else 1)
@@ -144,6 +144,13 @@ class TritonBackend(Backend):
         form = ("triton", self.dtype, dilation, groups, geometry.upsample, x.scale)
         return self.weights.get(sources, form, pack), geometry
 
+    def _crowds_int8(self, node: Node) -> bool:
+        """Hopper's fullest tiles have room only for a ReLU, and for an INT8 skip into an INT8 result."""
+        steps = [step for step in node.epilogue if step is not node.shortcut]
+        if node.scale and node.skip and node.skip.scale:
+            steps = steps[1:]
+        return self._card.capability == 90 and steps not in ([], [Step(ops.Activation("relu"))])
+
     def _gate(self, node: Node) -> tuple[gate.Dense | None, gate.Schedule]:
         dense, x, device = None, node.inputs[0].shape, self.target.device
         if isinstance(node.op, ops.Gate):
@@ -170,15 +177,6 @@ def _terms(node: Node) -> Sequence[ops.Conv | ops.Deconv]:
     if isinstance(node.op, ops.Project):
         return [node.op.conv]
     return [node.op] if isinstance(node.op, ops.Deconv) else node.convolutions
-
-
-def _crowded(node: Node) -> bool:
-    """With INT8, the fullest tiles have room only for a ReLU, and for an INT8 skip into an INT8 result."""
-    steps = [step for step in node.epilogue if step is not node.shortcut]
-    if node.scale and node.skip and node.skip.scale:
-        steps = steps[1:]
-    has_int8 = any(value.scale for value in (node, *node.sources))
-    return has_int8 and steps not in ([], [Step(ops.Activation("relu"))])
 
 
 def _stored(op: ops.Conv, device: torch.device) -> Tensor:

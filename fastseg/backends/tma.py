@@ -34,3 +34,8 @@ class TmaBackend(TritonBackend):
         if not tiles.tma_wins(node.shape.c, op.weight[0].numel(), self._card):
             return "descriptors are not known to be faster here"
         return super().refusal(node)
+
+    def _crowds_int8(self, node: Node) -> bool:
+        """Descriptors free enough registers for an operand, but not for a curved activation."""
+        kinds = {step.op.kind for step in node.epilogue if isinstance(step.op, ops.Activation)}
+        return bool(kinds - {"relu", "clamp", "leaky_relu"})
