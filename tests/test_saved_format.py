@@ -28,16 +28,21 @@ KNOWN = {name: torch.from_numpy(x) for name, x in np.load(VERSION_1.with_suffix(
 # What only passes make, after the graph that is saved.
 NEVER_TRACED = {
     ops.Gate,
-    ops.Project,
     ops.Identity,
     ops.Normalise,
     ops.Cells,
     ops.Paste,
+    ops.Project,
     ops.Pyramid,
     ops.Region,
     ops.Result,
 }
-NEVER_SET = {Node: {"epilogue", "pool"}, ops.Mask: {"threshold", "upsample"}, ops.Foreign: {"whole_model"}}
+NEVER_SET = {
+    Node: {"epilogue", "pool", "scale"},
+    ops.Conv: {"scales"},
+    ops.Mask: {"threshold", "upsample"},
+    ops.Foreign: {"whole_model"},
+}
 
 
 @pytest.fixture
