@@ -6,6 +6,7 @@ from fastseg.errors import FallbackWarning, InputError, UnsupportedError
 from fastseg.framing import FrameRequest, Framing
 from fastseg.ir import Shape
 from fastseg.network import Network, Static
+from fastseg.passes.quantise import census
 from fastseg.plan import Fallback, Policy, check_size, explain, fallbacks
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Outcome
@@ -37,7 +38,24 @@ class Builder:
 
     def explain(self, request: TensorRequest | FrameRequest) -> str:
         planned = self._plan(request)
-        return f"fallback to {planned}" if isinstance(planned, Fallback) else explain(planned.plan)
+        if isinstance(planned, Fallback):
+            return f"fallback to {planned}"
+        lines = [explain(planned.plan)]
+        if calibration := self._options.calibration:
+            lines += [
+                "INT8: {} of {} layers, {:.1%} of the products".format(*census(planned.graph)),
+                str(calibration),
+            ]
+        return "\n".join(lines)
+
+    def framed(self, request: FrameRequest) -> Static:
+        """The graph from the frame to the result, before any pass."""
+        normalise, shape = self._framing.fit(request)
+        static = self._traced(TensorRequest((shape,)))
+        self._check_scores(shape)
+        if isinstance(static, str):
+            static = self._network.untraced(shape, static)
+        return self._framing.wrap(static, normalise, request)
 
     def outcome(self, request: FrameRequest) -> Outcome:
         _, shape = self._framing.fit(request)
@@ -60,17 +78,9 @@ class Builder:
             warnings.warn(f"fastseg falls back to {text}", FallbackWarning, stacklevel=5)
 
     def _plan(self, request: TensorRequest | FrameRequest) -> Runner | Fallback:
-        if isinstance(request, TensorRequest):
-            static = self._traced(request)
-            if isinstance(static, str):
-                return Fallback("torch", "the whole model", static)
-        else:
-            normalise, shape = self._framing.fit(request)
-            static = self._traced(TensorRequest((shape,)))
-            self._check_scores(shape)
-            if isinstance(static, str):
-                static = self._network.untraced(shape, static)
-            static = self._framing.wrap(static, normalise, request)
+        static = self._traced(request) if isinstance(request, TensorRequest) else self.framed(request)
+        if isinstance(static, str):
+            return Fallback("torch", "the whole model", static)
         return Runner(static, self._options, self._policy, self._report)
 
     def _traced(self, request: TensorRequest) -> Static | str:

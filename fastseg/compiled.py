@@ -21,6 +21,8 @@ from fastseg.network import ModuleNetwork, Network
 from fastseg.painting import DEFAULT_PALETTE, Colour, palette_table
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Outcome
+from fastseg.quantise.calibrate import calibrate
+from fastseg.quantise.record import Calibration
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest, is_float_tensor, tensor_request
 from fastseg.tiling import OVERLAP, Tiler, Tiling, tiling_of
@@ -63,6 +65,11 @@ class CompiledModel:
     @property
     def device(self) -> torch.device:
         return self.target.device
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """Under `precision="int8"`, the scales and the `agreement` with FP32 that was measured."""
+        return self._options.calibration
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What `model.eval()` returns, on the device and in the dtype of the first float tensor."""
@@ -175,7 +182,7 @@ class CompiledModel:
         """The same, with the source model run eagerly in FP32. None if there is no source."""
         if not isinstance(self._network, ModuleNetwork):
             return None
-        options = replace(self._options, precision="fp32", backend="torch", tune=False)
+        options = replace(self._options, precision="fp32", backend="torch", tune=False, calibration=None)
         twin = CompiledModel(self._network, options, self.preprocess, self.classes)
         twin._grid_of = self
         return twin
@@ -187,7 +194,9 @@ class CompiledModel:
         palette = tuple(map(tuple, palette_table(self.palette).tolist()))
         with building():
             model = saved.portable(self._network, self.preprocess)
-            content = saved.to_bytes(saved.Saved(model, self.preprocess, self.classes, palette))
+            content = saved.to_bytes(
+                saved.Saved(model, self.preprocess, self.classes, palette, self.calibration)
+            )
         files.write(path, content)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -229,6 +238,15 @@ class CompiledModel:
         if len(args) != 1 or kwargs or any(map(is_float_tensor, tree_leaves(args))):
             return tensor_request(args, kwargs)[0]
         return self._frames(args[0], "rgb", "mask", None)[1]
+
+
+def calibrated(wide: CompiledModel, frames: Any, min_agreement: float) -> CompiledModel:
+    """The model in INT8."""
+    with building():
+        intake = wide.intake(None)._replace(large=True)
+        found = calibrate(wide._builder, frames, intake, min_agreement, wide.target)
+    options = replace(wide._options, calibration=found)
+    return _assembled(wide._network, options, wide.preprocess, wide.classes, wide.palette)
 
 
 def _assembled(

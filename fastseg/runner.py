@@ -14,7 +14,9 @@ from fastseg.building import building
 from fastseg.engine import Engine
 from fastseg.ir import ops
 from fastseg.network import Static
+from fastseg.passes.quantise import quantise
 from fastseg.plan import Fallback, Plan, Policy, fallbacks, plan
+from fastseg.quantise.record import Calibration
 from fastseg.target import Target
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ class Options:
     backend: str
     strict: bool
     tune: bool = False
+    calibration: Calibration | None = None  # for "int8"
 
 
 class Runner:
@@ -40,12 +43,14 @@ class Runner:
         self.static = static
         self._options, self._policy, self._report = options, policy, report
         if policy.backend == "tensorrt":
-            self._graph = passes.tidy(static.graph)
+            self.graph = passes.tidy(static.graph)
         else:
-            self._graph = passes.optimise(static.graph, static.weights)
-        precision, on_gpu = options.precision, options.target.card is not None
-        half = precision == "fp16" or (precision == "auto" and on_gpu and self._suits_half())
-        self._checked = half and precision == "auto"
+            self.graph = passes.optimise(static.graph, static.weights)
+        if options.calibration:
+            self.graph = quantise(self.graph, dict(options.calibration.scales), static.weights)
+        on_gpu = options.target.card is not None
+        self._checked = options.precision in ("auto", "int8") and on_gpu and self._suits_half()
+        half = self._checked or options.precision == "fp16"
         self.plan = self._plan(torch.float16 if half else torch.float32, {})
         self._first: Engine | None = None
         self._rerun: Engine | None = None
@@ -103,11 +108,11 @@ class Runner:
                 declined.update(failure.causes)
 
     def _plan(self, dtype: torch.dtype, timed: tuning.Timed) -> Plan:
-        return plan(self._graph, self._options.target, dtype, self.static.weights, timed, self._policy)
+        return plan(self.graph, self._options.target, dtype, self.static.weights, timed, self._policy)
 
     def _suits_half(self) -> bool:
         """Kernels flag results, not constants. And a model that runs whole in PyTorch gains nothing."""
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             match node.op:
                 case ops.Foreign(whole_model=True):
                     return False

@@ -2,6 +2,7 @@
 
 from fastseg.backends.base import Backend, Buffer, Launch, Memory
 from fastseg.backends.cpu import CpuBackend
+from fastseg.backends.cpu_int8 import CpuInt8Backend
 from fastseg.backends.hopper import HopperBackend
 from fastseg.backends.layers import CpuLayerBackend, LayerBackend
 from fastseg.backends.native import NativeBackend
@@ -13,6 +14,7 @@ __all__ = [
     "Backend",
     "Buffer",
     "CpuBackend",
+    "CpuInt8Backend",
     "CpuLayerBackend",
     "Declined",
     "HopperBackend",

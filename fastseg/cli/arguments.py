@@ -185,9 +185,17 @@ def parser() -> Parser:
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add(
         "--precision",
-        choices=["auto", "fp32", "fp16"],
+        choices=["auto", "fp32", "fp16", "int8"],
         default="auto",
-        help="auto: checked FP16 on a GPU, else FP32",
+        help="auto: checked FP16 on a GPU, else FP32; INT8 for a model that was saved so",
+    )
+    add("--calibration", type=path, metavar="PATH", help="for int8: a folder of typical images, or a video")
+    add(
+        "--min-agreement",
+        type=float,
+        default=0.985,
+        metavar="SHARE",
+        help="for int8: keep layers wide until this much of the mask is as in FP32 (default: 0.985)",
     )
     add(
         "--backend",

@@ -20,4 +20,6 @@ def main(args: Namespace) -> None:
         fast.prepare(default_frame(fast))
     fast.save(path)
     print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
+    if fast.calibration:
+        print(fast.calibration, file=sys.stderr)
     print(f"wrote {path} ({path.stat().st_size / 1e6:.1f} MB)", file=sys.stderr)

@@ -9,7 +9,7 @@ from torch import nn
 
 from fastseg import saved
 from fastseg.compiled import CompiledModel
-from fastseg.compiler import compile
+from fastseg.compiler import compile, with_saved_scales
 from fastseg.errors import InputError
 from fastseg.models.card import ModelCard
 from fastseg.models.catalogue import Choices
@@ -27,7 +27,10 @@ def tiling(args: Namespace) -> Tiling | None:
 
 def compiled_model(args: Namespace, need_trained: bool = True) -> CompiledModel:
     if is_saved(args.model):
-        return compile_as_asked(*_saved_model(args), args)
+        found = _saved(args)
+        card = ModelCard(found.preprocess, found.classes, found.palette)
+        int8 = with_saved_scales(found.calibration, args.precision, args.backend, args.calibration)
+        return compile_as_asked(found.model, card, Namespace(**vars(args) | int8))
     return compile_as_asked(*load_model(args.model, args.weights, need_trained, choices(args)), args)
 
 
@@ -49,6 +52,8 @@ def compile_as_asked(model: nn.Module | saved.Model, card: ModelCard, args: Name
         classes=args.classes or card.classes,
         strict=args.strict,
         tune=args.tune,
+        calibration=args.calibration,
+        min_agreement=args.min_agreement,
     )
     fast.palette = card.palette
     return fast
@@ -59,11 +64,10 @@ def default_frame(fast: CompiledModel) -> Image.Image:
     return Image.new("RGB", (width, height))
 
 
-def _saved_model(args: Namespace) -> tuple[saved.Model, ModelCard]:
+def _saved(args: Namespace) -> saved.Saved:
     choices(args).allow(args.model)
     if args.weights:
         raise InputError(
             f"{args.model} holds its own weights; --weights is for the model that it was made from"
         )
-    found = saved.read(Path(args.model))
-    return found.model, ModelCard(found.preprocess, found.classes, found.palette)
+    return saved.read(Path(args.model))

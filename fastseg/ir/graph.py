@@ -81,6 +81,10 @@ class Node:
         return bool(self.inputs) and not isinstance(self.op, Cells | Paste | Concat | Result)
 
     @property
+    def has_int8(self) -> bool:
+        return any(value.scale for value in (self, *self.sources))
+
+    @property
     def unpooled(self) -> Shape:
         """The shape that the op and its epilogue work at."""
         return self.shape.at(self.pool.size) if self.pool else self.shape

@@ -16,5 +16,5 @@ def blend_apart(node: Node, readers: Readers) -> Node | None:
     ]
     if len(blends) < 2:
         return None
-    sums = replace(node, epilogue=node.epilogue[: bool(node.shortcut)])
-    return Node(ops.Identity(), (sums,), node.shape, node.name, node.epilogue[bool(node.shortcut) :])
+    sums = replace(node, epilogue=node.epilogue[: bool(node.shortcut)], scale=None)
+    return replace(node, op=ops.Identity(), inputs=(sums,), epilogue=node.epilogue[bool(node.shortcut) :])

@@ -28,7 +28,7 @@ def fuse_product(node: Node, readers: Readers) -> Node | None:
             ops.Conv(window=(1, 1), stride=(1, 1), padding=(0, 0), groups=1) as conv,
             (Node(ops.Identity(), (a,), shape, epilogue=(Step(ops.Mul(), Node() as b, None),)) as product,),
             pool=None,
-        ) if readers[product] == 1 and shape.hw == node.shape.hw:
+        ) if readers[product] == 1 and shape.hw == node.shape.hw and not product.scale:
             for x, gate in ((a, b), (b, a)):
                 bounded = gate.epilogue and gate.epilogue[-1].op in BOUNDED
                 if bounded and (x.shape, gate.shape) == (shape, shape.at((1, 1))):

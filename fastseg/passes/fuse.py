@@ -82,8 +82,8 @@ def fuse_any_pool(node: Node, readers: Readers) -> Node | None:
     match node:
         case Node(ops.MaxPool(window, stride, padding), (Node(ops.Conv(), pool=None) as conv,)):
             pool = Pool(window[0], stride[0], padding[0], conv.shape.hw)
-            if readers[conv] == 1 and pool.op == node.op:
-                return replace(conv, shape=node.shape, pool=pool)
+            if readers[conv] == 1 and pool.op == node.op and conv.scale in (None, node.scale):
+                return replace(conv, shape=node.shape, pool=pool, scale=node.scale)
     return None
 
 
@@ -91,9 +91,10 @@ def fuse_shortcut(node: Node, readers: Readers) -> Node | None:
     """conv(x) + conv1x1(y) is one sum, so the projection of y is never stored."""
     match node:
         case Node(ops.Conv(), epilogue=(Step(ops.Add(), Node(ops.Conv() as op) as skip, None), *rest)):
-            plain = not skip.epilogue and not skip.pool and skip.shape == node.unpooled
+            plain = not (skip.epilogue or skip.pool or skip.scale) and skip.shape == node.unpooled
             if plain and readers[skip] == 1 and (op.window, op.padding, op.groups) == ((1, 1), (0, 0), 1):
-                return replace(node, epilogue=(Step(ops.Add(), skip.inputs[0], op), *rest))
+                fused = replace(node, epilogue=(Step(ops.Add(), skip.inputs[0], op), *rest))
+                return fused if _is_one_sum(fused) else None
     return None
 
 
@@ -118,11 +119,20 @@ def logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
 
 
+def _is_one_sum(node: Node) -> bool:
+    """Whether both terms are wide, or are whole numbers of the same step."""
+    terms = zip(node.convolutions, node.sources, strict=False)
+    first, second = (
+        conv.scales * x.scale if x.scale and conv.scales is not None else None for conv, x in terms
+    )
+    return first is second if first is None or second is None else first.allclose(second, 1e-6, 0)
+
+
 def _is_view(x: Node) -> bool:
     return isinstance(x.op, ops.Resize | ops.Crop) and not x.epilogue
 
 
-def _is_pooled(x: Node) -> bool:
+def is_pooled(x: Node) -> bool:
     """Whether it is one pixel at every size of the image."""
     while isinstance(x.op, ops.Conv | ops.Identity) and x.shape.hw == (1, 1):
         x = x.inputs[0]
@@ -136,6 +146,6 @@ def _step(op: ops.Add | ops.Mul | ops.Activation, operand: Node, node: Node) -> 
         and operand.shape.hw == node.shape.hw
     ):
         (source,) = operand.inputs
-        broadcast = isinstance(operand.op, ops.Resize) and _is_pooled(source)
+        broadcast = isinstance(operand.op, ops.Resize) and is_pooled(source)
         return Step(op, source, None if broadcast else operand.op)
     return Step(op, operand)

@@ -30,6 +30,10 @@ def spread_rows(weights: Weights, node: Node, readers: Readers) -> Node | None:
             )
             (step_y, step_x), (top, left), (far_y, far_x) = op.stride, op.padding, op.dilation
             across = ops.Conv(weight.transpose(0, 2), zeros, (1, step_x), (0, left), (1, far_x))
+            if (scales := op.scales) is not None:
+                across = replace(
+                    across, scales=weights.get(scales, ("rows", rows), lambda: scales.repeat(rows))
+                )
             down = ops.Conv(shifts, bias, (step_y, 1), (top, 0), (far_y, 1))
             by_row = Node(across, (x,), x.shape._replace(c=rows, w=node.shape.w), node.name)
             return replace(node, op=down, inputs=(by_row,))

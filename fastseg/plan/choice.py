@@ -9,6 +9,7 @@ import torch
 from fastseg.backends import (
     Backend,
     CpuBackend,
+    CpuInt8Backend,
     CpuLayerBackend,
     HopperBackend,
     LayerBackend,
@@ -47,7 +48,9 @@ class Backends:
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]
         if target.card is None:
-            kinds += [CpuLayerBackend, CpuBackend] if dtype == torch.float32 else [RoundingBackend]
+            kinds += (
+                [CpuLayerBackend, CpuBackend, CpuInt8Backend] if dtype == torch.float32 else [RoundingBackend]
+            )
         else:
             kinds.append(LayerBackend)
             kinds += (
@@ -85,6 +88,8 @@ class Backends:
         return Choice(self._tensorrt, choice.fallback)
 
     def tensorrt_refusal(self, node: Node) -> str | None:
+        if node.has_int8:
+            return "TensorRT is given no INT8 layers"
         return self._tensorrt.refusal(node) if self._tensorrt else self._target.tensorrt_problem
 
     def choose(self, node: Node) -> Choice:
@@ -98,9 +103,8 @@ class Backends:
         if isinstance(node.op, ops.Reshape):
             return Choice(self._pytorch, "no kernel for a reshape that no dense layer follows")
         failure = refusal = None
-        has_int8 = any(value.scale for value in (node, *node.sources))
         for backend in self._own:
-            if has_int8 and not backend.takes_int8(node):
+            if node.has_int8 and not backend.takes_int8(node):
                 continue
             if isinstance(node.op, backend.handles) and not (refusal := backend.refusal(node)):
                 if not (cause := self._target.trust.failed.get((backend.name, type(node.op)))):

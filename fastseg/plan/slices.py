@@ -75,7 +75,8 @@ def _with_copies(
         if node in copies:
             parts = list(new[node].inputs)
             for i in copies[node]:
-                parts[i] = Node(ops.Channels(), (parts[i],), parts[i].shape, node.name)
+                op = ops.Identity() if node.scale else ops.Channels()  # INT8 parts are whole vectors
+                parts[i] = Node(op, (parts[i],), parts[i].shape, node.name, scale=node.scale)
             new[node] = replace(node, inputs=tuple(parts))
             placed |= {parts[i]: Slice(new[node], place) for i, place in copies[node].items()}
     placed |= {new[value]: Slice(new[whole], channels) for value, (whole, channels) in slices.items()}

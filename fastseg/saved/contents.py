@@ -6,6 +6,7 @@ from fastseg.ir import Graph, Shape, Size
 from fastseg.painting import DEFAULT_PALETTE, Colour
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Opening, SizeRule
+from fastseg.quantise.record import Calibration
 from fastseg.saved.nests import Nest
 from fastseg.signature import Output
 
@@ -43,3 +44,4 @@ class Saved:
     preprocess: Preprocess
     classes: tuple[str, ...] | None = None
     palette: tuple[Colour, ...] = DEFAULT_PALETTE
+    calibration: Calibration | None = None

@@ -15,6 +15,7 @@ from fastseg.ir import Formula, Graph, Node, Shape, ops
 from fastseg.plan.planner import MAX_SIDE
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Opening, Sides, SizeRule
+from fastseg.quantise.record import LARGEST_SCALE, SMALLEST_SCALE, Calibration
 from fastseg.saved.contents import Form, Model, Path, Saved
 from fastseg.saved.nests import KINDS, Nest
 from fastseg.signature import Fixed, Output, Slot
@@ -44,6 +45,10 @@ def among(*choices: Any) -> Test:
 
 def whole(least: int, most: int = MAX_SIDE) -> Test:
     return lambda value: type(value) is int and least <= value <= most
+
+
+def between(least: float, most: float) -> Test:
+    return lambda value: type(value) is float and least <= value <= most
 
 
 def either(*tests: Test) -> Test:
@@ -206,6 +211,20 @@ RECORDS: Table = {
             "antialias": FLAG,
         },
     ),
+    "calibration": (
+        Calibration,
+        {
+            "agreement": between(0, 1),
+            "frames": whole(1),
+            "held_out": whole(1),
+            "kept_wide": whole(0),
+            "scales": several(
+                lambda item: (
+                    pair(bool)(item) and TEXT(item[0]) and between(SMALLEST_SCALE, LARGEST_SCALE)(item[1])
+                )
+            ),
+        },
+    ),
     "saved": (
         Saved,
         {
@@ -213,6 +232,7 @@ RECORDS: Table = {
             "preprocess": a(Preprocess),
             "classes": optional(several(TEXT, 0, 2**20)),
             "palette": several(several(whole(0, 255), 3, 3), 1, 2**20),
+            "calibration": optional(a(Calibration)),
         },
     ),
 }

@@ -1,0 +1,1 @@
+"""Calibration: from a few frames to the scales of `precision="int8"`."""
