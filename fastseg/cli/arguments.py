@@ -127,7 +127,7 @@ def add_run(command: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="an image, a folder of images, a video, a camera's number or a URL",
+        help="an image, a video, a folder of them, a camera's number or a URL",
     )
     add = command.add_argument_group("outputs, in any combination (default: none)").add_argument
     add(
@@ -149,6 +149,9 @@ def add_run(command: argparse.ArgumentParser) -> None:
         "--threshold", type=probability, help="a mask for each class, set where its probability is above this"
     )
     add_tiles(command)
+    add = command.add_argument_group("a cluster, for files and folders (needs the `ray` extra)").add_argument
+    add("--ray", type=path, metavar="ADDRESS", help="HOST:PORT of a Ray cluster, auto, or local to start one")
+    add("--workers", type=count, metavar="N", help="default: one for each GPU, or else for every four CPUs")
     add = command.add_argument_group("reading, for each input").add_argument
     add("--frames", type=count, metavar="N", help="stop after this many results")
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this much of the input")
