@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 
+import int8
 import parts
 import targets
 import video
@@ -27,7 +28,7 @@ from fastseg.cli.arguments import TUNE, Parser, add_timing, count
 from fastseg.errors import FastsegError, InputError, one_line
 from fastseg.target import Target
 
-PARTS = ChainMap(video.PARTS, parts.PARTS)
+PARTS = ChainMap(video.PARTS, int8.PARTS, parts.PARTS)
 
 
 def parser() -> Parser:

@@ -17,6 +17,7 @@ MEAN, EACH_PAN, EACH_CASE = ("at least", 2.0), ("at least", 2.0), ("at least", 1
 LARGE = ("at least", 1.0)  # at 4K, at batch 8, for `fast(x)` and for each family
 OTHER_SIZES = 0.9  # of the suite's targets
 FLAT_MIB = 4  # a leak of 50 bytes a frame, or of 50 KB a stream, is more
+INT8_MEAN, INT8_OVER_FP16, SLOWEST = ("at least", 2.7), ("at least", 1.3), 3
 FAMILIES_MEAN = ("at least", 1.8)
 GROUPS = {"suite": suite.SUITE, "sizes": suite.OTHER_SIZES, "families": suite.FAMILIES}
 # On a CPU, times as fast as ONNX Runtime.
@@ -44,6 +45,7 @@ def figures(results: Record) -> list[Record]:
         each = [
             (case, figure) for case, record in measured.items() for figure in _of_case(part, case, record)
         ]
+        each += _across_precisions(measured) if part == "int8" else []
         for case, figure in [*((None, mean) for mean in _means(part, measured)), *each]:
             judged = figure.target and (results["machine"]["gpu"] or figure.on_any_machine)
             met = BOUNDS[figure.target[0]](figure.value, figure.target[1]) if judged else None
@@ -117,6 +119,24 @@ def _means(part: str, measured: Mapping[str, Record]) -> Iterator[Figure]:
             "x",
             target if name == BASELINE and len(ratios) == wanted else None,
         )
+
+
+def _across_precisions(measured: Mapping[str, Record]) -> Iterator[tuple[str | None, Figure]]:
+    """Which cases are the slowest is known only once all have been timed."""
+    ratios = [record["over"][BASELINE] for record in measured.values() if BASELINE in record["over"]]
+    name, wanted = f"Across precisions: INT8's speed over {BASELINE} in FP16", len(suite.SUITE)
+    if ratios:
+        mean, target = statistics.geometric_mean(ratios), INT8_MEAN if len(ratios) == wanted else None
+        yield None, Figure(f"{name}, geometric mean of {len(ratios)} of {wanted} cases", mean, "x", target)
+    slowest = sorted(measured, key=lambda case: measured[case]["ms"]["auto"])[-SLOWEST:]
+    for case, record in measured.items():
+        ms, target = record["ms"], INT8_OVER_FP16 if case in slowest and len(measured) == wanted else None
+        yield (
+            case,
+            Figure("Across precisions: INT8's speed over our FP16", ms["auto"] / ms["int8"], "x", target),
+        )
+        if BASELINE in record["over"]:
+            yield case, Figure(name, record["over"][BASELINE], "x")
 
 
 def _on_a_cpu(part: str, record: Record, peers: Mapping[str, Record]) -> Iterator[Figure]:

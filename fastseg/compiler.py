@@ -49,8 +49,8 @@ def compile(
         classes: The class names.
         strict: Raise UnsupportedError instead of falling back to a slower backend.
         tune: On a GPU, time the likeliest tiles of each new layer and keep the fastest, in a cache on disk.
-        calibration: For "int8", typical frames: a list of images as `segment` takes them, a folder or a video.
-        min_agreement: Sensitive layers stay wide until this share of the held-out frames' masks is as in FP32.
+        calibration: For "int8", typical frames: a list of images as for `segment`, a folder or a video.
+        min_agreement: Sensitive layers stay wide until this share of held-out masks is as in FP32.
     """
     if not isinstance(model, nn.Module | saved.Model):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
@@ -130,7 +130,7 @@ def _check_int8(precision: str, backend: str, calibration: Any, min_agreement: f
         return
     if backend != "auto":
         raise InputError(
-            f"precision 'int8' runs on fastseg's own kernels, so backend must be 'auto', not {backend!r}"
+            f"precision 'int8' needs fastseg's own kernels, and so backend 'auto', not {backend!r}"
         )
     if calibration is None:
         raise InputError(

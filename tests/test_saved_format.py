@@ -85,7 +85,7 @@ def test_the_format_has_every_op_and_field(parts):
             if typing.get_origin(field.type) is typing.Literal:
                 assert all(map(tests[field.name], typing.get_args(field.type))), kind
     assert set(schema.FUNCTIONS) == {"input", *sizes.FUNCTIONS}
-    assert [name for name in schema.RECORDS if not records(parts[0], name)] == ["fixed"]
+    assert [name for name in schema.RECORDS if not records(parts[0], name)] == ["fixed", "calibration"]
 
 
 def test_every_function_on_the_list_exists():

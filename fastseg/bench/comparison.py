@@ -70,14 +70,16 @@ def compare(
                 absent[contender.record["name"]] = root_cause(error)
         contenders = [contender for contender in contenders if contender.record["name"] not in absent]
         progress("timing")
-        records = _race(contenders, work, expected, dtype, seconds)
+        int8 = any(node.scale for node in engine.plan.graph.nodes)
+        roundings = [torch.int8 if int8 else dtype, *[dtype] * (len(contenders) - 1)]
+        records = _race(contenders, work, expected, roundings, seconds)
     best = [_best(records, name) for name in ("fastseg", *names) if name not in absent]
     return {
         "machine": machine(engine.plan.target),
         "batch": len(work.frames),
         "size": list(work.frames.shape[1:3]),
         "network_size": list(work.shape.hw),
-        "precision": "FP16" if dtype == torch.float16 else "FP32",
+        "precision": "INT8 against " * int8 + ("FP16" if dtype == torch.float16 else "FP32"),
         "channels_last": work.layout == torch.channels_last,
         "classes_in_mask": expected.classes,
         "activation_bytes": engine.memory_bytes,
@@ -138,11 +140,11 @@ def _enter(build: Callable[[], Callable[[], Tensor]], device: torch.device, **la
 
 
 def _race(
-    contenders: list[Contender], work: Work, expected: Expected, dtype: torch.dtype, seconds: float
+    contenders: list[Contender], work: Work, expected: Expected, roundings: list[torch.dtype], seconds: float
 ) -> list[Record]:
     records = []
     timed = interleaved([contender.call for contender in contenders], work.device, seconds)
-    for contender, times in zip(contenders, timed, strict=True):
+    for contender, times, dtype in zip(contenders, timed, roundings, strict=True):
         agreement, agrees = expected.check(contender.call(), dtype)
         median, p90, p99 = (1e3 * np.percentile(times, [50, 90, 99])).tolist()
         speed = {

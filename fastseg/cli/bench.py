@@ -40,7 +40,8 @@ def _measure(args: Namespace) -> Record:
     torch.manual_seed(0)
     model, card = load_model(args.model, args.weights, need_trained=False, choices=choices(args))
     compile = partial(compile_as_asked, model, card, args)
-    unbuilt = compile()
+    wide = {"precision": "auto", "calibration": None} if args.calibration else {}  # calibration takes seconds
+    unbuilt = compile_as_asked(model, card, Namespace(**vars(args) | wide))
     preprocess = unbuilt.preprocess
     channels = 1 if opening(snapshot(model, "cpu")).grey else preprocess.channels or 3
     frames = pictures.frames(Shape(args.batch, channels, *(preprocess.size or DEFAULT_SIZE)), args.image)

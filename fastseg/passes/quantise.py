@@ -1,6 +1,6 @@
 """Which values are stored as INT8, and the weights that read them. It is the same on every device.
 
-Calibration gives a scale for the input of each convolution that may be quantised. Those without one stay wide.
+Calibration gives a scale for the input of each convolution that may be quantised. The others stay wide.
 """
 
 import math

@@ -76,7 +76,7 @@ def _quantised(samples: Iterable[Sample], scales: dict[str, float]) -> set[str]:
     """The layers that these scales make INT8."""
     found = set()
     for sample in samples:
-        names = layer_names(graph := quantise(sample.graph, scales, sample.weights))
+        names = layer_names(quantise(sample.graph, scales, sample.weights))
         found |= {name for node, name in names.items() if node.inputs[0].scale}
     return found
 

@@ -14,9 +14,10 @@ class Calibration:
     scales: tuple[tuple[str, float], ...] = field(repr=False)  # of each layer's input, by the layer's name
 
     def __str__(self) -> str:
+        frames, wide = _counted(self.held_out, "held-out frame"), _counted(self.kept_wide, "sensitive layer")
         return (
-            f"agreement with FP32: {self.agreement:.2%} of the mask on {_counted(self.held_out, 'held-out frame')}"
-            f", after calibration on {self.frames}; {_counted(self.kept_wide, 'sensitive layer')} kept wide"
+            f"agreement with FP32: {self.agreement:.2%} of the mask on {frames}, "
+            f"after calibration on {self.frames}; {wide} kept wide"
         )
 
 
