@@ -129,9 +129,7 @@ def _check_int8(precision: str, backend: str, calibration: Any, min_agreement: f
             raise InputError(f"calibration is only for precision 'int8', not {precision!r}")
         return
     if backend != "auto":
-        raise InputError(
-            f"precision 'int8' needs fastseg's own kernels, and so backend 'auto', not {backend!r}"
-        )
+        raise InputError(f"precision 'int8' needs backend 'auto', not {backend!r}")
     if calibration is None:
         raise InputError(
             "precision 'int8' needs calibration= or --calibration: a few typical images, a folder or a video"

@@ -441,6 +441,18 @@ def test_each_part_gives_figures(name, monkeypatch):
     assert targets.figures(json.loads(json.dumps(measured)))
 
 
+def test_int8_is_held_to_its_targets_on_the_slowest_cases(monkeypatch):
+    monkeypatch.setattr(suite, "build", lambda _: nn.Sequential(nn.Conv2d(3, 128, 1), nn.Conv2d(128, 4, 1)))
+    monkeypatch.setattr(peers, "setups", lambda *_: [peers.Setup("a stand-in", partial)])
+    args = run.parser().parse_args(["--seconds", "0.01", "--peers", "torch.compile"])
+    assert (
+        len(verdicts(results(int8={"a": run.PARTS["int8"].measure(suite.Case("tiny", 16, 24), args)}))) == 3
+    )
+    cases = {str(i): {"ms": {"auto": 1 + i, "int8": 5.0}, "over": {"torch.compile": 3.0}} for i in range(8)}
+    judged = [verdict for verdict in verdicts(results(int8=cases)) if verdict[1] is not None]
+    assert judged == [(3, True), (1.2, False), (1.4, True), (1.6, True)]
+
+
 def test_a_run_goes_on_after_a_failure(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(run, "ON_GPU", False)
     monkeypatch.setitem(parts.PARTS, "logits", parts.Part(lambda *_: 1 / 0, [parts.PAN]))

@@ -13,7 +13,9 @@ from torch import nn
 from videos import write_video
 
 import fastseg
+from fastseg.bench.comparison import compare
 from fastseg.bench.untrained import centre, enliven
+from fastseg.bench.work import Work
 from fastseg.cli import main
 from fastseg.images import Intake
 from fastseg.passes.quantise import census
@@ -231,12 +233,20 @@ def test_a_model_that_cannot_be_traced():
         int8(Net(lambda _, x: x if x.sum() > 0 else -x), strict=False)
 
 
+def test_the_benchmark_checks_the_mask_against_what_rounding_explains(fast, monkeypatch):
+    work = Work(network(), fastseg.Preprocess(), torch.from_numpy(OTHER)[None].to(fast.device))
+    result, _ = compare(work, lambda: fast, [], 0.01)
+    own = result["contenders"][0]
+    assert result["precision"].startswith("INT8 against FP") and own["agrees"] and own["agreement"] < 1
+    monkeypatch.setattr(fast, "segment", lambda frames, right=fast.segment: right(frames).roll(1, 1))
+    assert not compare(work, lambda: fast, [], 0.01)[0]["contenders"][0]["agrees"]
+
+
 @needs_shared
 def test_the_example_loses_under_half_a_point(street):
     camvid = SHARED / "camvid"
     fast = fastseg.compile(street, precision="int8", calibration=STREET / "street.mp4", strict=True)
     report = fastseg.evaluate(fast, camvid / "images", camvid / "labels", ignore=11)
-    print(fast.calibration, report["miou"])
     assert report["eager"]["miou"] == pytest.approx(0.730, abs=1e-3)
     assert report["miou"] >= report["eager"]["miou"] - 0.005
     assert fast.calibration.agreement >= 0.985

@@ -1,5 +1,6 @@
 """What the quantising pass makes INT8, and that each plan computes what the quantised graph means."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -20,7 +21,7 @@ from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest
 
 
-def quantised(model, inputs, target=CPU, strict=True):
+def quantised(model, inputs, target=CPU):
     """The compiled model with scales from these very inputs, and its runner."""
     network, request = ModuleNetwork(model, target.device), TensorRequest.of(tuple(inputs), {})[0]
     static = network.traced(request)
@@ -34,11 +35,10 @@ def quantised(model, inputs, target=CPU, strict=True):
 
     reference.run(graph, *inputs, compute=compute)
     options = Options(
-        target, "int8", "auto", strict, calibration=Calibration(1.0, 1, 1, 0, tuple(scales.items()))
+        target, "int8", "auto", True, calibration=Calibration(1.0, 1, 1, 0, tuple(scales.items()))
     )
     fast = CompiledModel(network, options, Preprocess(), None)
     runner = fast._runners.get(request, fast._builder.runner)
-    assert isinstance(runner, Runner)
     return fast, runner
 
 
@@ -68,7 +68,7 @@ def joined(m, x):
 
 
 def blended(m, x):
-    x, small = m.a(x), [m.c(x[:, :, ::2, ::2]), m.d(x[:, :, ::3, ::3])]
+    x, small = m.a(x), [m.c(x), m.d(x)]
     up = [nn.functional.interpolate(y, x.shape[2:], mode="bilinear") for y in small]
     return m.e(m.b(x) + up[0] + up[1])
 
@@ -80,17 +80,23 @@ def chain(*layers):
 # Each model, its number of INT8 layers, and its number of quantising copies.
 MODELS = {
     "a narrow projection": (
-        lambda: Net(projected, a=conv(3, 64), b=conv(64, 128), c=conv(128, 128), d=conv(64, 128, 1), e=conv(128, 5, 1), f=conv(128, 128)),
+        lambda: Net(projected, a=conv(3, 64), b=conv(64, 128), c=conv(128, 128), d=conv(64, 128, 1),
+                    e=conv(128, 5, 1), f=conv(128, 128)),
         5, 0,
     ),
     "a concatenation": (
-        lambda: Net(joined, a=conv(3, 128), b=conv(128, 16), c=nn.ConvTranspose2d(16, 16, 2, 2), d=conv(272, 8)), 2, 0,
+        lambda: Net(joined, a=conv(3, 128), b=conv(128, 16), c=nn.ConvTranspose2d(16, 16, 2, 2),
+                    d=conv(272, 8)),
+        2, 0,
     ),
     "blends": (
-        lambda: Net(blended, a=conv(3, 128), b=conv(128, 128, 1), c=conv(3, 128), d=conv(3, 128), e=conv(128, 8, 1)), 2, 0,
+        lambda: Net(blended, a=conv(3, 128), b=conv(128, 128, 1), c=conv(3, 128, stride=2),
+                    d=conv(3, 128, stride=3), e=conv(128, 8, 1)),
+        2, 0,
     ),
     "a constant border": (
-        lambda: nn.Sequential(conv(3, 128, padding=9), nn.ReLU(), nn.MaxPool2d(2), conv(128, 128), nn.MaxPool2d(2), conv(128, 8)),
+        lambda: nn.Sequential(conv(3, 128, padding=9), nn.ReLU(), nn.MaxPool2d(2), conv(128, 128),
+                              nn.MaxPool2d(2), conv(128, 8)),
         2, 0,
     ),
     "an overlapping pool": (lambda: chain(nn.MaxPool2d(3, 2, 1), conv(128, 8, stride=2, dilation=2)), 1, 0),
@@ -107,18 +113,17 @@ def either_cpu_method(request, monkeypatch):
         monkeypatch.setattr(cpu_int8, "has_exact_products", lambda: False)
 
 
-@pytest.mark.filterwarnings("ignore::fastseg.FallbackWarning")
 @pytest.mark.parametrize("name", MODELS)
 def test_what_is_quantised(name, monkeypatch):
     make, layers, copies = MODELS[name]
     model, x = enliven(make()), torch.randn(2, 3, 8, 12)
-    fast, runner = quantised(model, [x], strict=name != "blends")
+    fast, runner = quantised(model, [x])
     assert quantise.census(runner.graph)[0] == layers
     assert sum(isinstance(n.op, ops.Identity) and not n.epilogue for n in runner.graph.nodes) == copies
     assert_follows_its_graph(fast, runner, [x], 1e-3)
     assert error(fast(x), eager(model, x)) < 0.1
     monkeypatch.setattr(cpu_int8, "has_exact_products", lambda: False)
-    assert_follows_its_graph(fast.__deepcopy__({}), runner, [x], 1e-3)
+    assert_follows_its_graph(copy.deepcopy(fast), runner, [x], 1e-3)
 
     pytest.importorskip("triton")
     for target in (H100, SIMULATED):
@@ -154,7 +159,6 @@ def narrow_pays(monkeypatch):
 def check_random(seed, target, tolerance, blocks):
     net = RandomNetwork(seed, blocks, continuous=True, widths=[16, 16, 32, 32, 48])
     fast, runner = quantised(net, net.inputs, target)
-    print(quantise.census(runner.graph))
     assert_follows_its_graph(fast, runner, net.inputs, tolerance)
 
 

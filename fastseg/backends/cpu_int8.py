@@ -107,7 +107,7 @@ def _is_integer(node: Node) -> bool:
 
 @functools.cache
 def has_exact_products() -> bool:
-    """Without VNNI, oneDNN adds pairs of products in 16 bits, which saturate. A variable can turn VNNI off."""
+    """Without VNNI, oneDNN adds pairs of products in 16 bits, which saturate. And VNNI may be off."""
     if not (torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()):
         return False
     conv = ops.Conv(torch.full((16, 64, 3, 3), 127.0), torch.zeros(16), scales=torch.ones(16))

@@ -11,16 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastseg import __version__
+from fastseg import __version__, reference
+from fastseg.backends import TorchBackend
 from fastseg.bench import memory, peers
 from fastseg.bench.timing import interleaved, measuring, waiter
-from fastseg.bench.work import Expected, Work
+from fastseg.bench.work import STRAYS, Expected, Work
 from fastseg.compiled import CompiledModel
 from fastseg.engine import Engine
 from fastseg.errors import InputError, UnsupportedError, one_line, root_cause
+from fastseg.plan import Plan
 from fastseg.target import Target
+from fastseg.weights import Weights
 
 Record: TypeAlias = dict[str, Any]
+INT8_SPREAD = 1.25  # between the errors of two runs whose sums round to other levels
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,9 @@ def compare(
                 absent[contender.record["name"]] = root_cause(error)
         contenders = [contender for contender in contenders if contender.record["name"] not in absent]
         progress("timing")
-        int8 = any(node.scale for node in engine.plan.graph.nodes)
-        roundings = [torch.int8 if int8 else dtype, *[dtype] * (len(contenders) - 1)]
-        records = _race(contenders, work, expected, roundings, seconds)
+        records = _race(contenders, work, expected, dtype, seconds)
+        if int8 := any(node.scale for node in engine.plan.graph.nodes):
+            records[0]["agrees"] = records[0]["agreement"] >= _least_in_int8(engine.plan, work, expected)
     best = [_best(records, name) for name in ("fastseg", *names) if name not in absent]
     return {
         "machine": machine(engine.plan.target),
@@ -109,6 +113,13 @@ def _expected(work: Work, dtype: torch.dtype) -> Expected:
         raise InputError(f"eager FP32, which checks the masks, cannot run: {one_line(error)}") from error
 
 
+def _least_in_int8(plan: Plan, work: Work, expected: Expected) -> float:
+    """Rounding may change most of a mask if the weights are random, so the reference says how much it does."""
+    graph = plan.graph.map(TorchBackend(plan.target, torch.float32, Weights()).moved)
+    agreement, _ = expected.check(reference.run(graph, work.frames.permute(0, 3, 1, 2))[0], plan.dtype)
+    return 1 - INT8_SPREAD * (1 - agreement) - STRAYS[torch.float16]
+
+
 def _peer(name: str, work: Work, dtype: torch.dtype, max_autotune: bool) -> list[Contender]:
     """One for each of its setups that works. Raises UnsupportedError if none does."""
     found: list[Contender] = []
@@ -140,11 +151,11 @@ def _enter(build: Callable[[], Callable[[], Tensor]], device: torch.device, **la
 
 
 def _race(
-    contenders: list[Contender], work: Work, expected: Expected, roundings: list[torch.dtype], seconds: float
+    contenders: list[Contender], work: Work, expected: Expected, dtype: torch.dtype, seconds: float
 ) -> list[Record]:
     records = []
     timed = interleaved([contender.call for contender in contenders], work.device, seconds)
-    for contender, times, dtype in zip(contenders, timed, roundings, strict=True):
+    for contender, times in zip(contenders, timed, strict=True):
         agreement, agrees = expected.check(contender.call(), dtype)
         median, p90, p99 = (1e3 * np.percentile(times, [50, 90, 99])).tolist()
         speed = {

@@ -130,4 +130,5 @@ def _settings(fast: CompiledModel, args: Namespace, device: str) -> str:
     network = fast._network
     model = network.model if isinstance(network, ModuleNetwork) else Path(args.model)
     options = sorted((k, v) for k, v in vars(args).items() if k not in NO_BEARING and v is not None)
-    return fingerprint(model, options, device, fast.preprocess, fast.classes, list(map(tuple, fast.palette)))
+    scales, palette = fast.calibration and fast.calibration.scales, list(map(tuple, fast.palette))
+    return fingerprint(model, options, device, scales, fast.preprocess, fast.classes, palette)

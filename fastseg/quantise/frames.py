@@ -24,7 +24,7 @@ LONGEST_SIDE = 1024
 
 
 def frames_of(source: Any, intake: Intake) -> Iterator[Tensor]:
-    """H x W x C pixels, spread evenly over the source. Frames of one colour show no range, and are skipped."""
+    """H x W x C pixels, spread evenly over the source. Frames of one colour are skipped."""
     images = _spread(source) if isinstance(source, list | tuple) else _images_in(source)
     frames = (frame for image in images for frame in _spread(as_frames(image, intake).pixels))
     return itertools.islice((frame for frame in frames if not (frame == frame[0, 0]).all()), MOST_FRAMES)
