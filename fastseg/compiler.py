@@ -132,7 +132,7 @@ def _check_int8(precision: str, backend: str, calibration: Any, min_agreement: f
         raise InputError(f"precision 'int8' needs backend 'auto', not {backend!r}")
     if calibration is None:
         raise InputError(
-            "precision 'int8' needs calibration= or --calibration: a few typical images, a folder or a video"
+            "precision 'int8' needs calibration= or --calibration: typical images, a folder or a video"
         )
     # A file that was saved with a lower agreement than the default still opens.
     if isinstance(calibration, Calibration) and calibration.agreement < min_agreement != MIN_AGREEMENT:

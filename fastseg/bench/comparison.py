@@ -114,7 +114,7 @@ def _expected(work: Work, dtype: torch.dtype) -> Expected:
 
 
 def _least_in_int8(plan: Plan, work: Work, expected: Expected) -> float:
-    """Rounding may change most of a mask if the weights are random, so the reference says how much it does."""
+    """Rounding may change most of a mask if the weights are random, and the reference says how much."""
     graph = plan.graph.map(TorchBackend(plan.target, torch.float32, Weights()).moved)
     agreement, _ = expected.check(reference.run(graph, work.frames.permute(0, 3, 1, 2))[0], plan.dtype)
     return 1 - INT8_SPREAD * (1 - agreement) - STRAYS[torch.float16]
