@@ -137,6 +137,6 @@ def _check_int8(precision: str, backend: str, calibration: Any, min_agreement: f
     # A file that was saved with a lower agreement than the default still opens.
     if isinstance(calibration, Calibration) and calibration.agreement < min_agreement != MIN_AGREEMENT:
         raise InputError(
-            f"the saved scales gave an agreement of {calibration.agreement:.4f}, which is below min_agreement; "
+            f"the saved scales agreed on {calibration.agreement:.4f}, which is below min_agreement; "
             "give calibration= or --calibration to find others"
         )

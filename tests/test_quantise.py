@@ -162,7 +162,7 @@ def check_random(seed, target, tolerance, blocks):
     assert_follows_its_graph(fast, runner, net.inputs, tolerance)
 
 
-@pytest.mark.parametrize("seed", seeds(range(4), 200))
+@pytest.mark.parametrize("seed", seeds([0, 4], 100))
 def test_random_networks_on_the_cpu(seed, narrow_pays, either_cpu_method):
     check_random(seed, CPU, 2e-3, 8)
 

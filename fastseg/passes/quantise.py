@@ -119,7 +119,8 @@ def _choose(
     # A narrow projection follows the convolution whose sum it joins, or it would need a launch of its own.
     paying = {node for node in layers if node.inputs[0].shape.c >= PAYING_CHANNELS}
     paying |= {projection for node, projection in projections.items() if node in paying} & set(layers)
-    stored, copied = {}, {}
+    stored: dict[Node, float] = {}
+    copied: dict[Node, float] = {}
     for values in _sharing_a_scale(graph):
         convs = {x: [node for node in readers[x] if node in layers and node.inputs[0] is x] for x in values}
         if paying.isdisjoint(node for x in values for node in convs[x]):
