@@ -32,11 +32,17 @@ NEVER_TRACED = {
     ops.Normalise,
     ops.Cells,
     ops.Paste,
+    ops.Project,
     ops.Pyramid,
     ops.Region,
     ops.Result,
 }
-NEVER_SET = {Node: {"epilogue", "pool"}, ops.Mask: {"threshold", "upsample"}, ops.Foreign: {"whole_model"}}
+NEVER_SET = {
+    Node: {"epilogue", "pool", "scale"},
+    ops.Conv: {"scales"},
+    ops.Mask: {"threshold", "upsample"},
+    ops.Foreign: {"whole_model"},
+}
 
 
 @pytest.fixture
