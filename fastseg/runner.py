@@ -46,11 +46,13 @@ class Runner:
             self.graph = passes.tidy(static.graph)
         else:
             self.graph = passes.optimise(static.graph, static.weights)
-        if options.calibration:
-            self.graph = quantise(self.graph, dict(options.calibration.scales), static.weights)
         on_gpu = options.target.card is not None
         self._checked = options.precision in ("auto", "int8") and on_gpu and self._suits_half()
         half = self._checked or options.precision == "fp16"
+        # Values past FP16 are far outside any calibrated range, so a GPU's FP32 plans have no INT8.
+        self._in_fp32 = self.graph
+        if options.calibration and (half or not on_gpu):
+            self.graph = quantise(self.graph, dict(options.calibration.scales), static.weights)
         self.plan = self._plan(torch.float16 if half else torch.float32, {})
         self._first: Engine | None = None
         self._rerun: Engine | None = None
@@ -108,7 +110,8 @@ class Runner:
                 declined.update(failure.causes)
 
     def _plan(self, dtype: torch.dtype, timed: tuning.Timed) -> Plan:
-        return plan(self.graph, self._options.target, dtype, self.static.weights, timed, self._policy)
+        graph = self._in_fp32 if dtype == torch.float32 and self._checked else self.graph
+        return plan(graph, self._options.target, dtype, self.static.weights, timed, self._policy)
 
     def _suits_half(self) -> bool:
         """Kernels flag results, not constants. And a model that runs whole in PyTorch gains nothing."""

@@ -20,6 +20,7 @@ from fastseg.cli import main
 from fastseg.images import Intake
 from fastseg.passes.quantise import census
 from fastseg.quantise import frames
+from fastseg.runner import Options
 from fastseg.saved import container
 
 FRAMES = [picture(24, 32, seed=seed) for seed in range(8)]
@@ -67,6 +68,14 @@ def test_the_figure_is_what_the_held_out_frames_give(fast):
     text = fast.explain(OTHER)
     assert f"agreement with FP32: {found.agreement:.2%} of the mask on 2 held-out frames" in text
     assert "INT8: 4 of 5 layers, 99.2% of the products" in text and "fallbacks: none" in text
+
+
+def test_an_overflow_reruns_without_int8(gpu):
+    model = enliven(nn.Sequential(nn.Conv2d(3, 128, 1), nn.ReLU(), nn.Conv2d(128, 4, 1)))
+    options = Options(gpu, "int8", "auto", True, calibration=int8(model).calibration)
+    fast, x = fastseg.CompiledModel(model, options, fastseg.Preprocess(), None), torch.randn(1, 3, 4, 4) / 2
+    assert 1e-3 < error(fast(x), eager(model, x)) < 0.1
+    assert error(fast(1e6 * x), eager(model, 1e6 * x)) < 1e-5
 
 
 def test_ranges_are_a_percentile_of_the_frames_that_are_not_held_out(fast):
