@@ -242,7 +242,7 @@ def test_own_kernels_and_one_trace(name):
     ],
 )
 def test_run_refuses(arguments, message, monkeypatch, capsys):
-    importlib.import_module("fastseg.cli.run")  # which makes an empty module
+    importlib.import_module("fastseg.cli.run")  # which makes an empty module of its own
     monkeypatch.setattr(nn.Module, "__init__", lambda _: pytest.fail("a model was built"))
     assert main(["run", str(STREET / "street.mp4"), *arguments.split()]) == 1
     assert re.search(message, capsys.readouterr().err)
