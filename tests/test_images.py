@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
-from support import SHARED, needs_shared, picture, tiny_fcn
+from support import SHARED, STREET, needs_shared, picture, tiny_fcn
 
 import fastseg
 from fastseg import InputError
@@ -317,3 +317,8 @@ def test_other_programs_files(name):
     assert pixels.shape == (height, width, 3)
     quarter = pixels[: height // 2, : width // 2] / (np.iinfo(pixels.dtype).max / 255)
     np.testing.assert_allclose(quarter.mean((0, 1)), colour, atol=0.5)
+
+
+def test_a_video_is_not_called_a_damaged_image():
+    with pytest.raises(fastseg.InputError, match="it is a video, which `stream`"):
+        fastseg.compile(tiny_fcn()).segment(STREET / "street.mp4")

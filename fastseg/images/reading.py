@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import mimetypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -111,6 +112,8 @@ def _cause(error: Exception, name: str, intake: Intake) -> str:
             return f"it has more than {limit:,} pixels, which is twice PIL.Image.MAX_IMAGE_PIXELS; {remedy}"
         case UnidentifiedImageError() if Path(name).suffix.lower() in (".heic", ".heif"):
             return "Pillow reads HEIC only after pillow_heif.register_heif_opener()"
+        case UnidentifiedImageError() if (mimetypes.guess_type(name)[0] or "").startswith("video/"):
+            return "it is a video, which `stream` and `fastseg run` take"
         case UnidentifiedImageError():
             return "it is damaged, cut short, or in no format that Pillow reads"
         case MemoryError():

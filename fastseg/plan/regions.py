@@ -8,8 +8,8 @@ from fastseg.ir import Graph, Node, Shape, ops, reshaped, verify
 from fastseg.ir.parts import cut_out
 from fastseg.plan.choice import Backends
 
-# The convolutions that a region takes in rather than end. TensorRT's are about as fast as ours, and each
-# region costs it a build. PyTorch's are slower.
+# The convolutions that a region takes in rather than end. TensorRT fuses its own, and each region costs it
+# a build. PyTorch's are not fused.
 MOST_CONVOLUTIONS = {"torch": 0, "tensorrt": 1}
 
 
