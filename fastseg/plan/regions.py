@@ -8,8 +8,8 @@ from fastseg.ir import Graph, Node, Shape, ops, reshaped, verify
 from fastseg.ir.parts import cut_out
 from fastseg.plan.choice import Backends
 
-# The convolutions that a region takes in rather than end. TensorRT's are about as fast as ours, and each
-# region costs it a build. PyTorch's are slower.
+# The convolutions that a region takes in rather than end. TensorRT fuses its own, and each region costs it
+# a build. PyTorch's are not fused.
 MOST_CONVOLUTIONS = {"torch": 0, "tensorrt": 1}
 
 
@@ -20,6 +20,9 @@ def gather(graph: Graph, backends: Backends) -> Graph:
     }
     if not places:
         return graph
+    for node in places:  # a reshape is worth no engine
+        if isinstance(node.op, ops.Reshape) and places.get(node.inputs[0]) == "torch":
+            places[node] = "torch"
     causes = {node: cause for node, (_, cause) in choices.items() if cause}
     readers = defaultdict(list)
     for node in graph.nodes:
