@@ -234,6 +234,11 @@ def test_bad_arguments(options, message, classes):
         evaluate(classes, "images", "labels", **options)
 
 
+def test_a_url_is_refused_without_its_password():
+    with pytest.raises(InputError, match=r"^images must be a folder or a file, not a URL$"):
+        Dataset("https://user:secret@127.0.0.1/images", ".")
+
+
 def test_pairing():
     expected = {
         "i/My photo.v2.JPG": "l/My photo.v2.PNG",

@@ -28,7 +28,7 @@ def check(address: str, timeout: float) -> None:
         return
     try:
         parts = urlsplit(address if address.startswith("ray://") else f"//{address}")
-        if not (parts.hostname and parts.port) or parts.path or parts.username:
+        if not (parts.hostname and parts.port) or parts.path or parts.query or "@" in address:
             raise ValueError(address)
         socket.create_connection((parts.hostname, parts.port), timeout).close()
     except ValueError:

@@ -31,7 +31,7 @@ def _parts(model: nn.Module) -> Iterator[Any]:
         yield name, type(module).__name__, [code(kind) for kind in type(module).__mro__]
         if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
             yield getattr(module, "code", None)
-        public = [value for key, value in sorted(vars(module).items()) if not _is_torchs(module, key)]
+        public = [value for key, value in sorted(vars(module).items()) if not _is_torchs(module, key, value)]
         for value in (*module.parameters(False), *module.buffers(False), *tree_leaves(public)):
             if isinstance(value, Tensor):
                 plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
@@ -45,9 +45,9 @@ def _parts(model: nn.Module) -> Iterator[Any]:
                 yield value.__name__, code(value)
 
 
-def _is_torchs(module: nn.Module, key: str) -> bool:
-    """An exported module's attributes tell of the process that loaded it."""
-    return isinstance(module, torch.fx.GraphModule) or key in _BOOKKEEPING
+def _is_torchs(module: nn.Module, key: str, value: Any) -> bool:
+    """An exported module's attributes, other than its constants, tell of the process that loaded it."""
+    return (isinstance(module, torch.fx.GraphModule) and not isinstance(value, Tensor)) or key in _BOOKKEEPING
 
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))

@@ -85,6 +85,8 @@ class Dataset:
 def _existing(name: str, given: Any) -> Path:
     if not isinstance(given, str | os.PathLike) or not str(given):
         raise InputError(f"{name} must be the path of a folder or a file, not {given!r:.80}")
+    if "://" in str(given):  # not quoted, because it may hold a password
+        raise InputError(f"{name} must be a folder or a file, not a URL")
     try:
         os.stat(given)
     except (OSError, ValueError) as error:
