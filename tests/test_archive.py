@@ -1,5 +1,6 @@
 """`fastseg run` over folders: names, resuming, and failures."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -13,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from archives import OUTPUTS, add, inodes, model, results
-from cameras import wait_until
+from cameras import free_port, wait_until
 from PIL import Image
-from support import ROOT
+from support import ROOT, Net
 from torch import nn
 
 import fastseg
@@ -155,6 +157,14 @@ def test_a_fingerprint_sees_weights_attributes_and_code(tmp_path, monkeypatch):
     assert len(set(prints)) == 6
 
 
+def test_a_fingerprint_sees_an_exported_models_constants():
+    def exported(shift):
+        net = Net(lambda self, x: x + self.shift, shift=torch.tensor(shift))
+        return fingerprint(torch.export.export(net, (torch.ones(2),)).module())
+
+    assert exported([0.0, 1.0]) == exported([0.0, 1.0]) != exported([1.0, 0.0])
+
+
 def test_broken_files_are_named_and_tried_again(run):
     add("in/cut.mkv", frames=50)
     whole = Path("in/cut.mkv").read_bytes()
@@ -256,6 +266,42 @@ def test_other_peoples_files_stay(run):
     assert Path("a/precious").exists()
 
 
+@pytest.mark.parametrize("made", ["a/out/day/two.mp4", "a/masks/one"])
+def test_an_earlier_output_that_is_now_an_input_stays(made, run):
+    run(A)
+    os.symlink(made, "link" + Path(made).suffix)
+    before = {name: content for name, content in results("a").items() if Path("a", name).is_relative_to(made)}
+    assert run(f"in link{Path(made).suffix} {OUTPUTS.format('a')}")[0] == 0
+    assert before and before.items() <= results("a").items()
+
+
+def test_frames_that_inputs_link_to_are_not_replaced(run):
+    add("m/one/000007.png")
+    os.symlink("../m/one/000007.png", "in/seven.png")
+    assert run("in --masks m", None) == (1,)
+    assert "it is the input" in run.err
+
+
+def test_a_file_that_has_taken_an_outputs_place_is_not_taken_for_it(run, other):
+    run("in -o out --masks in/day")
+    for path in ("in/day/one.png", "out/one.jpg"):
+        add(path, seed=9)
+    mine = Path("out/one.jpg").read_bytes()
+    assert run("in --masks m") == (0, 5, 0, 0)
+    Path("in/one.jpg").write_text("hello")
+    assert run("in -o out", other) == (1, 4, 0, 1)
+    assert Path("out/one.jpg").read_bytes() == mine
+
+
+@pytest.mark.parametrize(("path", "flags"), [("m/one", ""), ("m/0/one", "--threshold 0.5")])
+def test_a_file_does_not_make_way_for_a_videos_masks(path, flags, run):
+    Path(path).parent.mkdir(parents=True)
+    Path(path).write_text("hello")
+    assert run(f"in --masks m {flags}") == (1,)
+    assert "it is not a folder" in run.err
+    assert Path(path).read_text() == "hello"
+
+
 def test_a_mount_point_keeps_its_records_inside(run, monkeypatch):
     os.mkdir("disk")
     monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == "disk")
@@ -284,6 +330,14 @@ def test_mistakes_are_found_before_the_model_loads(arguments, message, run, monk
     assert run(arguments, None) == (1,)
     assert message in run.err
     assert os.listdir() == ["in"]
+
+
+@pytest.mark.parametrize("address", [":secret@127.0.0.1:{}", "ray://127.0.0.1:{}?token=secret"])
+def test_a_clusters_address_is_refused_without_its_password(address, run):
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("needs Ray")
+    assert run(f"in --ray {address.format(free_port())}", None) == (1,)
+    assert "takes HOST:PORT" in run.err and "secret" not in run.err
 
 
 def test_each_labels_masks_resume(run, tiny):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fastseg import files
+from fastseg.archive import products
 from fastseg.archive.listing import Item
 from fastseg.archive.store import Record, Store, state_beside, state_of
 from fastseg.archive.task import Kind, Outcome, product_name
@@ -50,14 +51,17 @@ class Ledger:
 
     def check(self, items: Sequence[Item]) -> None:
         """That no output lands on another or on an input, and that each can be written."""
-        read = {item.path for item in items} | {os.path.dirname(item.path) or "." for item in items}
+        read = {item.path for item in items} | {item.folder for item in items}
+        read |= {os.path.dirname(os.path.realpath(item.path)) for item in items if os.path.islink(item.path)}
         self._inputs, self._made = set(map(files.identity, read)) - {None}, set()
         claimed: set[str] = set()
         parents: set[str] = set()
         for kind, place in self._places.items():
-            for name in [""] if kind == "stats" else (product_name(i, kind) for i in items if not i.error):
-                path = os.path.join(place, name) if name else str(place)
+            for item in [None] if kind == "stats" else (item for item in items if not item.error):
+                path = os.path.join(place, product_name(item, kind)) if item else str(place)
                 self._refuse_input(path)
+                if item:
+                    products.check_room(Path(path), for_folder=kind == "masks" and not item.is_image)
                 if path.casefold() in claimed:
                     raise files.unwritable(path, "two outputs would have this name")
                 claimed.add(path.casefold())
@@ -92,7 +96,7 @@ class Ledger:
                 elif key in wanted and self._describes(record, wanted[key]):
                     any_current = True
                 else:
-                    store.discard(key)
+                    store.discard(key, self._is_input)
             if foreign and kind != "stats":
                 log.warning(
                     "%s also holds the outputs of %d other inputs, from another model or other options",
@@ -112,6 +116,7 @@ class Ledger:
             for product in made:
                 self._refuse_input(store.folder / product.name)
             record = Record(os.path.abspath(item.path), item.stamp or (), self._settings, tuple(made))
+            store.discard(_key(item, kind), self._is_input)
             store.publish(_key(item, kind), record, {product.name: path for product, path in made.items()})
 
     def _is_done(self, item: Item) -> bool:
@@ -128,10 +133,14 @@ class Ledger:
     def _discard_outdated(self) -> None:
         while self._outdated:
             store, key = self._outdated.pop()
-            store.discard(key)
+            store.discard(key, self._is_input)
+
+    def _is_input(self, path: str | Path) -> bool:
+        """Or the folder of one."""
+        return files.identity(path) in self._inputs
 
     def _refuse_input(self, path: str | Path) -> None:
-        if files.identity(path) in self._inputs:
+        if self._is_input(path):
             raise files.unwritable(path, "it is the input")
 
 

@@ -60,5 +60,5 @@ def _whereabouts(item: Item) -> dict[str, Any]:
     fields: dict[str, Any] = {"source": item.path, **({"path": item.path} if item.is_image else {})}
     if item.place is not None:
         time = round(float(item.place / DEFAULT_RATE), 6)
-        fields |= {"source": os.path.dirname(item.path) or ".", "index": item.place, "timestamp": time}
+        fields |= {"source": item.folder, "index": item.place, "timestamp": time}
     return fields

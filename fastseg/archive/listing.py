@@ -24,6 +24,10 @@ class Item:
     stamp: tuple[int, int] | None = None  # its size and time
     error: str | None = None  # why it has no stamp
 
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path) or "."
+
     @staticmethod
     def of(path: Path, name: str, place: int | None = None) -> "Item":
         try:

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from fastseg import files
+
 FRAME = re.compile(r"\d{6,}\.png")
 
 
@@ -22,6 +24,21 @@ class Product(NamedTuple):
         except OSError:
             sizes = []
         return Product(name, len(sizes), sum(sizes))
+
+    def is_in(self, folder: Path) -> bool:
+        """Whole or not. A file moves in whole, so one of another size is somebody else's."""
+        return os.path.isdir(folder / self.name) or self.is_whole_in(folder)
+
+    def is_whole_in(self, folder: Path) -> bool:
+        return Product.at(folder / self.name, self.name) == self
+
+
+def check_room(path: Path, for_folder: bool) -> None:
+    """A product replaces only something of its own kind."""
+    if not for_folder:
+        files.check_replaceable(path)
+    elif os.path.lexists(path) and not os.path.isdir(path):
+        raise files.unwritable(path, "it is not a folder")
 
 
 def remove(path: Path) -> None:

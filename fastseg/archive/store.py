@@ -9,7 +9,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,16 +56,16 @@ class Store:
             (self.drafts / JOURNAL).replace(self._state / JOURNAL)
 
     def paths(self) -> list[str]:
-        return [
-            os.path.join(self.folder, p.name) for record in self.records.values() for p in record.products
-        ]
+        made = (product for record in self.records.values() for product in record.products)
+        return [os.path.join(self.folder, product.name) for product in made if product.is_in(self.folder)]
 
     def is_whole(self, record: Record) -> bool:
-        return all(Product.at(self.folder / made.name, made.name) == made for made in record.products)
+        return all(made.is_whole_in(self.folder) for made in record.products)
 
     def publish(self, key: str, record: Record, drafts: Mapping[str, Path]) -> None:
-        """`drafts` has each of the record's products, by name."""
-        self.discard(key)
+        """`drafts` has each of the record's products, by name. An earlier record must be discarded first."""
+        for name, draft in drafts.items():
+            products.check_room(self.folder / name, draft.is_dir())
         self._remove(drafts)  # or an older file of the same size could pass for the new one
         self._note(key, record)
         self.records[key] = record
@@ -73,9 +73,10 @@ class Store:
             with files.reporting(self.folder / name):
                 products.move(draft, self.folder / name)
 
-    def discard(self, key: str) -> None:
+    def discard(self, key: str, spared: Callable[[Path], bool]) -> None:
         if record := self.records.pop(key, None):
-            self._remove(made.name for made in record.products)
+            ours = (made.name for made in record.products if made.is_in(self.folder))
+            self._remove(name for name in ours if not spared(self.folder / name))
             self._note(key, None)
 
     def _remove(self, names: Iterable[str]) -> None:
