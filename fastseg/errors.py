@@ -37,6 +37,11 @@ def one_line(error: BaseException) -> str:
     return lines[0].strip()[:300] if lines else type(error).__name__
 
 
+def plain_cause(error: BaseException) -> str:
+    """As `one_line`, but without the number and the file's name that a system's error has."""
+    return getattr(error, "strerror", None) or one_line(error)
+
+
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

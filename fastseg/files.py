@@ -1,14 +1,17 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import logging
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from fastseg import __version__
-from fastseg.errors import InputError, OutputError, one_line
+from fastseg.errors import InputError, OutputError, plain_cause
+
+log = logging.getLogger("fastseg")
 
 
 class Draft:
@@ -36,8 +39,9 @@ def check_replaceable(path: Path) -> None:
             raise unwritable(path, "it is read-only" if path.is_file() else "it is not a file")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastseg" / __version__
+def check_suffix(path: Path | str, suffixes: Collection[str], *alternatives: str) -> None:
+    if Path(path).suffix.lower() not in suffixes:
+        raise unwritable(path, f"its name must end in {', '.join([*suffixes, *alternatives])}")
 
 
 def check_writable(path: Path) -> None:
@@ -48,6 +52,19 @@ def write(path: Path, content: bytes) -> None:
     with contextlib.closing(Draft(path)) as draft, reporting(path):
         draft.path.write_bytes(content)
         draft.publish()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastseg" / __version__
+
+
+def keep(path: Path, content: bytes, what: str) -> None:
+    """For a cache, where a failure costs only time."""
+    try:
+        make_folder_for(path)
+        write(path, content)
+    except OutputError as error:
+        log.warning("%s cannot be kept: %s", what, error)
 
 
 def identity(path: Path | str) -> tuple[int, int] | None:
@@ -70,7 +87,7 @@ def reporting(name: Path | str, *library_errors: type[Exception]) -> Iterator[No
     try:
         yield
     except errors as error:
-        raise unwritable(name, getattr(error, "strerror", None) or one_line(error)) from error
+        raise unwritable(name, plain_cause(error)) from error
 
 
 def unwritable(name: Path | str, cause: str) -> OutputError:

@@ -1,7 +1,6 @@
 """Optional timing of tiles. A tile is judged by the time of the whole graph, since launches overlap."""
 
 import json
-import logging
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,14 +11,12 @@ import torch
 
 from fastseg import files
 from fastseg.engine import Engine
-from fastseg.errors import OutputError
 from fastseg.target import Card
 
 Timed: TypeAlias = Mapping[str, Sequence[int]]
 TILES_TO_TIME = 6
 ROUNDS = 41
 WINS = 28  # of the rounds; an equal tile gets so many by chance once in 70
-log = logging.getLogger("fastseg")
 
 
 def tuned(build: Callable[[Timed], Engine], card: Card) -> Engine:
@@ -71,9 +68,4 @@ def _load(card: Card) -> dict[str, Sequence[int]]:
 
 
 def _save(card: Card, found: Timed) -> None:
-    path = _path(card)
-    try:
-        files.make_folder_for(path)
-        files.write(path, json.dumps({**_load(card), **found}, indent=0).encode())
-    except OutputError as error:
-        log.warning("The timed tiles cannot be kept: %s", error)
+    files.keep(_path(card), json.dumps({**_load(card), **found}, indent=0).encode(), "The timed tiles")

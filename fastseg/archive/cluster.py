@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
-from fastseg.errors import InputError, one_line
+from fastseg.errors import InputError, one_line, plain_cause
 
 LOCAL = "local"
 # Ray reads these as it is imported, and its processes inherit them. Despite its name, the second holds on
@@ -34,7 +34,7 @@ def check(address: str, timeout: float) -> None:
     except ValueError:
         raise InputError(f"--ray takes HOST:PORT, ray://HOST:PORT, auto or {LOCAL}") from None
     except OSError as error:
-        raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from error
+        raise InputError(f"no Ray cluster answers at {address}: {plain_cause(error)}") from error
 
 
 @contextlib.contextmanager

@@ -19,8 +19,7 @@ STYLE = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none",
 
 def check(path: Path) -> None:
     """Raises now what `draw` would raise after the measurements."""
-    if path.suffix.lower() not in FORMATS:
-        raise OutputError(f"cannot write {path}: its name must end in {', '.join(FORMATS)}")
+    files.check_suffix(path, FORMATS)
     files.check_writable(path)
     try:
         importlib.import_module("matplotlib.figure")

@@ -69,8 +69,7 @@ class Destinations:
         if not self._one_file:
             raise files.unwritable(name, SEVERAL)
         (key,) = self.stems
-        if Path(name).suffix.lower() not in (suffixes := for_image if key[1] else for_video):
-            raise files.unwritable(name, f"its name must end in {', '.join([*suffixes, '/ for a folder'])}")
+        files.check_suffix(name, for_image if key[1] else for_video, "/ for a folder")
         return key
 
     def _claim(self, path: Path) -> Path:

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import numpy as np
 
-from fastseg.errors import InputError, one_line
+from fastseg.errors import InputError, plain_cause
 from fastseg.evaluation.labels import IGNORED
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -110,9 +110,7 @@ def _text(path: Path | str) -> Iterator[TextIO]:
     except UnicodeError as error:
         raise InputError(f"cannot read {path}: it is not UTF-8 text; save it as that") from error
     except (OSError, csv.Error) as error:
-        raise InputError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or one_line(error)}"
-        ) from error
+        raise InputError(f"cannot read {path}: {plain_cause(error)}") from error
 
 
 def _lines(file: TextIO) -> Iterator[tuple[int, list[str]]]:

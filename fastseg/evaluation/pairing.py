@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastseg.errors import InputError
+from fastseg.errors import InputError, plain_cause
 from fastseg.evaluation.flags import TABLE_SUFFIXES, Table
 from fastseg.video.images import IMAGE_SUFFIXES
 
@@ -90,7 +90,7 @@ def _existing(name: str, given: Any) -> Path:
     try:
         os.stat(given)
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {given}: {getattr(error, 'strerror', error)}") from error
+        raise InputError(f"cannot read {given}: {plain_cause(error)}") from error
     return Path(given)
 
 

@@ -33,11 +33,9 @@ class Frame(NamedTuple):
 def check_destination(path: Any, dataset: Dataset) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"worst must be the path of a picture to write, not {path!r}")
-    path = Path(path)
-    if path.suffix.lower() not in FORMATS:
-        raise files.unwritable(path, f"its name must end in {', '.join(FORMATS)}")
+    files.check_suffix(path := Path(path), FORMATS)
     read = (name for pair in dataset.pairs for name in (pair.image, *pair.labels))
-    if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in read):
+    if path.exists() and files.identity(path) in map(files.identity, read):
         raise files.unwritable(path, "it is one of the images or labels")
     files.check_writable(path)
     return path

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,13 +10,11 @@ import torch
 from fastseg import files
 from fastseg.backends.tensorrt import library
 from fastseg.backends.tensorrt.export import Part
-from fastseg.errors import OutputError
 from fastseg.ir import Graph
 from fastseg.ir.parts import tensors_in, with_tensors
 from fastseg.target import Card
 
 DIGEST_BYTES = 32
-log = logging.getLogger("fastseg")
 
 
 def path_of(part: Part, card: Card | None) -> Path:
@@ -39,11 +36,7 @@ def load(path: Path) -> bytes | None:
 
 
 def save(path: Path, engine: bytes) -> None:
-    try:
-        files.make_folder_for(path)
-        files.write(path, hashlib.sha256(engine).digest() + engine)
-    except OutputError as error:
-        log.warning("A TensorRT engine cannot be kept: %s", error)
+    files.keep(path, hashlib.sha256(engine).digest() + engine, "A TensorRT engine")
 
 
 def forget(path: Path) -> None:
