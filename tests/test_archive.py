@@ -256,10 +256,16 @@ def test_outputs_among_the_inputs_are_no_inputs(run):
 
 def test_other_peoples_files_stay(run):
     Path("a/masks/one").mkdir(parents=True)
-    for name in ("a/masks/one/notes.txt", "a/masks/one/000009.png", "a/precious"):
+    for name in ("a/masks/one/notes.txt", "a/masks/one/000009.png", "a/masks/one/0000009.png", "a/precious"):
         Path(name).write_text("hello")
     run(A)
-    assert sorted(os.listdir("a/masks/one")) == ["000000.png", "000001.png", "000002.png", "notes.txt"]
+    assert set(os.listdir("a/masks/one")) == {
+        "000000.png",
+        "000001.png",
+        "000002.png",
+        "0000009.png",
+        "notes.txt",
+    }
     journal = Path("a/.masks.fastseg/done.jsonl")
     journal.write_text(journal.read_text().replace('["one.png", 1', '["../precious", 1'))
     assert run(A) == (0, 1, 3, 0)

@@ -2,13 +2,11 @@
 
 import contextlib
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from fastseg import files
-
-FRAME = re.compile(r"\d{6,}\.png")
+from fastseg.outputs.names import is_frame_name
 
 
 class Product(NamedTuple):
@@ -62,4 +60,4 @@ def move(draft: Path, path: Path) -> None:
 def _parts(path: Path) -> list[str]:
     if not path.is_dir():
         return [str(path)]
-    return [os.path.join(path, name) for name in os.listdir(path) if FRAME.fullmatch(name)]
+    return [os.path.join(path, name) for name in os.listdir(path) if is_frame_name(name)]

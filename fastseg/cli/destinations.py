@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 from fastseg import files
 from fastseg.cli.inputs import Input
 from fastseg.errors import OutputError
-from fastseg.outputs.names import distinct
+from fastseg.outputs.names import distinct, frame_name
 from fastseg.outputs.pictures import FORMATS, overlay_suffix
 from fastseg.video.writer import CONTAINERS
 
@@ -42,7 +42,7 @@ class Destinations:
     def mask(self, key: Key, frame: int, label: str = "") -> Path:
         """With a mask for each label, each label has a folder like the whole of an ordinary model's."""
         path = self._mask_folder / label / self._masks[key]
-        return self._unless_input(path if key[1] else path / f"{frame:06}.png")
+        return self._unless_input(path if key[1] else path / frame_name(frame))
 
     def _place_overlays(self, name: str) -> dict[Key, Path]:
         if _names_a_file(name, self._one_file):
@@ -62,7 +62,7 @@ class Destinations:
             names = {key: f"{stem}.png" if key[1] else stem for key, stem in self.stems.items()}
         for (_, image), relative in names.items():
             path = self._claim(folder / relative)
-            _check_with_folders(path if image else self._claim(path / "000000.png"))
+            _check_with_folders(path if image else self._claim(path / frame_name(0)))
         return folder, names
 
     def _only_key(self, name: str, for_image: Collection[str], for_video: Collection[str]) -> Key:

@@ -20,6 +20,7 @@ from fastseg.cli.job import Job
 from fastseg.compiled import CompiledModel
 from fastseg.errors import FastsegError, InputError, one_line
 from fastseg.outputs.classes import Classes
+from fastseg.outputs.names import frame_name
 from fastseg.outputs.stats import StatsWriter
 from fastseg.video.sources import source_of
 from fastseg.video.stream import Stream
@@ -89,7 +90,7 @@ class _Drafts:
 
     def mask(self, key: Key, frame: int, label: str = "") -> Path:
         path = self.path("masks", label)
-        return path if self._item.is_image else path / f"{frame:06}.png"
+        return path if self._item.is_image else path / frame_name(frame)
 
     def path(self, kind: Kind, label: str = "") -> Path:
         name = Path(label, product_name(self._item, kind))

@@ -13,6 +13,16 @@ def plain(text: str) -> str:
     return re.sub(r"[^\w. -]+", "-", text).strip("-. ") or "unnamed"
 
 
+def frame_name(index: int) -> str:
+    """Of a mask, within its video's folder."""
+    return f"{index:06}.png"
+
+
+def is_frame_name(name: str) -> bool:
+    stem = name.removesuffix(".png")
+    return stem.isdecimal() and name == frame_name(int(stem))
+
+
 def folder_names(labels: Sequence[str]) -> list[str]:
     """Of the folders that hold a mask for each label."""
     return distinct([plain(label) for label in labels])
