@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fastseg import files
-from fastseg.bench.report import Record, number, subject
+from fastseg.bench.comparison import Record
+from fastseg.bench.report import number, subject
 from fastseg.errors import OutputError, one_line
 
 FORMATS = (".png", ".svg", ".pdf")

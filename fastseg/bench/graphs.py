@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastseg.bench.timing import without_collections
+from fastseg.building import without_collections
 
 WARM_UPS = 3
 

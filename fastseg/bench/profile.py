@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
+from fastseg.bench.comparison import Record
 from fastseg.bench.graphs import graphed
 from fastseg.bench.timing import interleaved, measuring
 from fastseg.engine import Engine
@@ -19,7 +19,7 @@ REPEATS = 20  # in one CUDA graph
 REPLAYS = 7
 
 
-def profile(engine: Engine) -> dict[str, Any]:
+def profile(engine: Engine) -> Record:
     """The engine must have run. Launches are timed in order, so that each reads what a real call gives it."""
     plan, device = engine.plan, engine.plan.target.device
     with measuring(device):

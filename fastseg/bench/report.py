@@ -1,11 +1,7 @@
 """A comparison and a profile as text."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from fastseg.bench.comparison import Record
 from fastseg.outputs.text import table
-
-Record = Mapping[str, Any]
 
 
 def number(value: float) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 import threading
 import time
 from argparse import Namespace
@@ -13,7 +12,7 @@ from fastseg.cli.destinations import Key, Places
 from fastseg.cli.job import Job
 from fastseg.cli.summary import Summary
 from fastseg.errors import InputError
-from fastseg.outputs.background import Background
+from fastseg.outputs.background import PICTURE_THREADS, Background
 from fastseg.outputs.classes import Classes, per_label
 from fastseg.outputs.names import folder_names
 from fastseg.outputs.pictures import write_mask, write_overlay
@@ -22,7 +21,6 @@ from fastseg.outputs.window import Window
 from fastseg.video.result import Result
 from fastseg.video.stream import Stream
 
-PICTURE_THREADS = min(os.cpu_count() or 1, 8)
 ROUNDING = 1e-9
 SILENT_SECONDS = 2
 log = logging.getLogger(__name__)

@@ -23,12 +23,12 @@ from fastseg.evaluation.report import Report
 from fastseg.evaluation.tasks import Prediction, Segmentation, Settings, Task, task_for
 from fastseg.evaluation.worst import Worst, check_destination
 from fastseg.images import Intake, as_frames
+from fastseg.outputs.background import PICTURE_THREADS
 from fastseg.outputs.classes import Classes
 from fastseg.tiling import OVERLAP, tiling_of
 
 T = TypeVar("T")
 U = TypeVar("U")
-THREADS = min(os.cpu_count() or 1, 8)
 
 
 class Sample(NamedTuple):
@@ -85,9 +85,9 @@ def score(
     models = [fast, twin] if eager and (twin := fast.in_pytorch()) else [fast]
     totals: list[Counts] = [defaultdict(int) for _ in models]
     same = size = 0
-    depth = 1 if settings.tiling else THREADS  # an image that needs tiles can take gigabytes
+    depth = 1 if settings.tiling else PICTURE_THREADS  # an image that needs tiles can take gigabytes
     with contextlib.ExitStack() as stack:
-        pool = ThreadPoolExecutor(THREADS, "fastseg-eval")
+        pool = ThreadPoolExecutor(PICTURE_THREADS, "fastseg-eval")
         stack.callback(pool.shutdown, cancel_futures=True)
         bar = tqdm(total=len(dataset.pairs), unit="image", leave=False, disable=None if progress else True)
         stack.enter_context(bar)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastseg.compiled import CompiledModel
-from fastseg.errors import InputError
+from fastseg.errors import InputError, check_choice
 from fastseg.evaluation import counting, saliency
 from fastseg.evaluation.counting import Counts, Record
 from fastseg.evaluation.flags import listed_flags
@@ -31,8 +31,8 @@ class Settings:
     tiling: Tiling | None = None
 
     def __post_init__(self) -> None:
-        if self.task not in (None, *TASKS):
-            raise InputError(f"task must be one of {', '.join(map(repr, TASKS))}, not {self.task!r}")
+        if self.task is not None:
+            check_choice("task", self.task, tuple(TASKS))
         check_threshold(self.threshold)
         if isinstance(self.ignore, bool) or not isinstance(self.ignore, Integral | None):
             raise InputError(f"ignore must be a whole number, not {self.ignore!r}")

@@ -1,9 +1,12 @@
 """Work that goes on beside the stream."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+PICTURE_THREADS = min(os.cpu_count() or 1, 8)  # that encode or decode image files
 
 
 class Background:

@@ -9,21 +9,7 @@ from fastseg.video.source import Picture, Source
 
 # Not .gif, which is usually an animation, and so a video.
 IMAGE_SUFFIXES = frozenset(
-    (
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".webp",
-        ".avif",
-        ".jp2",
-        ".pgm",
-        ".ppm",
-        ".pnm",
-    )
+    ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .avif .jp2 .pgm .ppm .pnm".split()  # noqa: SIM905
 )
 
 
