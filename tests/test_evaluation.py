@@ -501,7 +501,7 @@ def test_few_images_are_held_at_once(classes, monkeypatch):
         return sample
 
     monkeypatch.setattr(scoring, "_read", watched)
-    monkeypatch.setattr(scoring, "THREADS", 2)
+    monkeypatch.setattr(scoring, "PICTURE_THREADS", 2)
     for stem in range(60):
         pair(stem)
     assert evaluate(classes, "images", "labels", ignore=255, worst="w.png")["images"] == len(most) == 60

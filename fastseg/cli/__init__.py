@@ -2,30 +2,24 @@
 
 import importlib
 import logging
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from fastseg.cli.arguments import parser
+from fastseg.cli.signals import unwinding_on_kills
 from fastseg.errors import FastsegError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
-    # A kill or a closed terminal then unwinds as Ctrl-C does, and leaves no partial file.
-    endings = [
-        s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP") and signal.getsignal(s) == signal.SIG_DFL
-    ]
-    for ending in endings:
-        signal.signal(ending, signal.default_int_handler)
     log, handler = logging.getLogger("fastseg"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("fastseg: warning: %(message)s"))
     handler.setLevel(logging.WARNING)
     log.addHandler(handler)
     try:
-        with warnings.catch_warnings():
+        with unwinding_on_kills(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"fastseg.cli.{args.command}").main(args)
     except (FastsegError, MemoryError) as error:
@@ -36,8 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(handler)
-        for ending in endings:
-            signal.signal(ending, signal.SIG_DFL)
     return 0
 
 

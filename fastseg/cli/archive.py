@@ -1,7 +1,6 @@
 """`fastseg run` over folders: file by file, so that it can resume and can spread over a cluster."""
 
 import contextlib
-import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from fastseg.archive.listing import Item, listed
 from fastseg.archive.task import Kind
 from fastseg.cli.delivery import ROUNDING
 from fastseg.cli.destinations import check_folders
-from fastseg.cli.inputs import Input
+from fastseg.cli.inputs import Input, report_unreadable
 from fastseg.cli.signals import noting_signals
 from fastseg.cli.tally import Tally
 from fastseg.cli.worker import Worker
@@ -34,7 +33,6 @@ from fastseg.video.source import DEFAULT_RATE
 # Any other argument is taken to change the results. The model counts by its contents.
 NO_BEARING = {"inputs", "output", "masks", "stats", "ray", "workers", "timeout", "reconnect", "drop"}
 NO_BEARING |= {"model", "weights", "device", "strict", "tune"}
-log = logging.getLogger(__name__)
 
 
 def is_archive(inputs: Sequence[Input], args: Namespace) -> bool:
@@ -104,11 +102,7 @@ def _items(inputs: Sequence[Input], args: Namespace, ledger: Ledger) -> list[Ite
         else:
             cause = f"cannot read the folder {path}: it has no image files or videos"
             items.append(Item(str(path), label, error=cause))
-    errors = [item.error for item in items if item.error]
-    for error in errors[:-1] if len(errors) == len(items) else errors:
-        log.warning("%s", error)
-    if len(errors) == len(items):
-        raise InputError(errors[-1])
+    report_unreadable([InputError(item.error) for item in items if item.error], len(items))
     return items
 
 

@@ -1,8 +1,10 @@
 """The inputs of `fastseg run`, checked before the model loads."""
 
 import contextlib
+import logging
 import os
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from fastseg.outputs.names import plain
 from fastseg.video.images import Images
 from fastseg.video.source import Source
 from fastseg.video.sources import source_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -75,6 +79,15 @@ def checked_inputs(args: Namespace, gpu: int | None) -> list[Input]:
         except InputError as error:
             item.error = error
     return inputs
+
+
+def report_unreadable(errors: Sequence[InputError], count: int) -> None:
+    """Among `count` inputs. A bad one is an error at once only if there is no good one."""
+    all_bad = len(errors) == count
+    for error in errors[:-1] if all_bad else errors:
+        log.warning("%s", error)
+    if all_bad:
+        raise errors[-1]
 
 
 def _source(given: str, args: Namespace, gpu: int | None) -> Source:

@@ -1,7 +1,6 @@
 """`fastseg run`."""
 
 import contextlib
-import logging
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from tqdm import tqdm
 from fastseg.cli import archive
 from fastseg.cli.delivery import Delivery
 from fastseg.cli.destinations import Destinations
-from fastseg.cli.inputs import Input, checked_inputs, inputs_of
+from fastseg.cli.inputs import Input, checked_inputs, inputs_of, report_unreadable
 from fastseg.cli.job import Job
 from fastseg.cli.model import compiled_model, tiling
 from fastseg.cli.signals import noting_signals
@@ -30,7 +29,6 @@ from fastseg.target import Target, default_device
 from fastseg.video.stream import Stream
 
 TICK_SECONDS = 1 / 30
-log = logging.getLogger(__name__)
 
 
 def main(args: Namespace) -> None:
@@ -49,7 +47,8 @@ def main(args: Namespace) -> None:
         gpu = Target.of(args.device or default_device()).device.index
         inputs = checked_inputs(args, gpu)
         stack.callback(inputs[0].source.close)
-        readable = _readable(inputs)
+        errors, readable = [i.error for i in inputs if i.error], [i for i in inputs if not i.error]
+        report_unreadable(errors, len(inputs))
         destinations = Destinations(inputs, args)
         fast = _model(args)
 
@@ -81,7 +80,7 @@ def main(args: Namespace) -> None:
         if window and window.visible and not stopped and all(item.images for item in readable):
             while goes_on():  # a still picture would be gone before it is seen
                 time.sleep(TICK_SECONDS)
-        if failure := failure or next((item.error for item in inputs if item.error), None):
+        if failure := failure or next(iter(errors), None):
             raise failure
 
 
@@ -89,16 +88,6 @@ def _model(args: Namespace) -> CompiledModel:
     fast = compiled_model(args)
     print(f"preprocessing: {fast.preprocess}", file=sys.stderr)
     return fast
-
-
-def _readable(inputs: Sequence[Input]) -> list[Input]:
-    """A bad input is an error at once only if there is no good one."""
-    errors, readable = [item.error for item in inputs if item.error], [i for i in inputs if not i.error]
-    for error in errors if readable else errors[:-1]:
-        log.warning("%s", error)
-    if not readable:
-        raise errors[-1]
-    return readable
 
 
 def _deliver(stream: Stream, delivery: Delivery, expected: int | None) -> InputError | None:

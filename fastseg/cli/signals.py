@@ -1,11 +1,20 @@
-"""Ctrl-C and kills during a run."""
+"""Ctrl-C and kills."""
 
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 ECHO_SECONDS = 1.0  # `timeout` and other launchers deliver one signal twice
+
+
+@contextlib.contextmanager
+def unwinding_on_kills() -> Iterator[None]:
+    """A kill or a closed terminal unwinds as Ctrl-C does, and leaves no partial file."""
+    kills = (s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP"))
+    with _replacing(kills, signal.SIG_DFL, signal.default_int_handler):
+        yield
 
 
 @contextlib.contextmanager
@@ -18,11 +27,18 @@ def noting_signals() -> Iterator[Callable[[], bool]]:
         if noted[-1] - noted[0] > ECHO_SECONDS:
             raise KeyboardInterrupt
 
-    endings = [s for s in signal.Signals if signal.getsignal(s) is signal.default_int_handler]
-    for ending in endings:
-        signal.signal(ending, note)
-    try:
+    with _replacing(signal.Signals, signal.default_int_handler, note):
         yield lambda: bool(noted)
+
+
+@contextlib.contextmanager
+def _replacing(signals: Iterable[signal.Signals], old: Any, new: Any) -> Iterator[None]:
+    """The handler of those signals that have the `old` one."""
+    chosen = [each for each in signals if signal.getsignal(each) == old]
+    for each in chosen:
+        signal.signal(each, new)
+    try:
+        yield
     finally:
-        for ending in endings:
-            signal.signal(ending, signal.default_int_handler)
+        for each in chosen:
+            signal.signal(each, old)
