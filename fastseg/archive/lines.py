@@ -12,20 +12,23 @@ from fastseg import files
 from fastseg.archive.listing import Item
 from fastseg.archive.store import Store
 from fastseg.archive.task import product_name
+from fastseg.outputs import stats
 from fastseg.video.source import DEFAULT_RATE
 
 
 class Lines:
     """In the order of the inputs, whichever run or worker made them. A file appears at `finish`."""
 
-    def __init__(self, place: Path | int, store: Store, items: Sequence[Item], to_do: Sequence[Item]) -> None:
+    def __init__(
+        self, place: stats.Place, store: Store, items: Sequence[Item], to_do: Sequence[Item]
+    ) -> None:
         self._place, self._store = place, store
-        self._name = place if isinstance(place, Path) else "to standard output"
+        self._name = stats.name_of(place)
         self._waiting = deque(items)
         self._settled = {item: not item.error for item in set(items).difference(to_do)}
         self._draft = store.drafts / "all.jsonl"
         with files.reporting(self._name):
-            self._file = open(self._draft if isinstance(place, Path) else os.dup(place), "w")  # noqa: SIM115
+            self._file = stats.opened(self._draft if isinstance(place, Path) else place)
         self._catch_up()
 
     def settle(self, item: Item, done: bool) -> None:

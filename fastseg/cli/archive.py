@@ -27,6 +27,7 @@ from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError
 from fastseg.network import ModuleNetwork
 from fastseg.outputs.names import distinct
+from fastseg.outputs.stats import Place
 from fastseg.video.pipeline import FILES_AT_ONCE
 from fastseg.video.source import DEFAULT_RATE
 
@@ -52,7 +53,7 @@ def run(
     args: Namespace,
     load: Callable[[Namespace], CompiledModel],
     reading: dict[str, Any],
-    stats_place: Path | int | None,
+    stats_place: Place | None,
 ) -> None:
     with contextlib.ExitStack() as stack:
         check_folders(args)

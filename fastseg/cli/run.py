@@ -23,7 +23,7 @@ from fastseg.cli.stdout import divert_at_exit, printing_to_stderr
 from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError
 from fastseg.outputs.classes import Classes
-from fastseg.outputs.stats import StatsWriter
+from fastseg.outputs.stats import Place, StatsWriter
 from fastseg.outputs.window import Window
 from fastseg.target import Target, default_device
 from fastseg.video.stream import Stream
@@ -33,7 +33,7 @@ TICK_SECONDS = 1 / 30
 
 def main(args: Namespace) -> None:
     with contextlib.ExitStack() as stack:
-        stats_place: Path | int | None = None if args.stats is None else Path(args.stats)
+        stats_place: Place | None = None if args.stats is None else Path(args.stats)
         if args.stats == "-":
             stats_place = stack.enter_context(printing_to_stderr())
             stack.callback(divert_at_exit)

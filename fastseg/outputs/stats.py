@@ -4,28 +4,38 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, TypeAlias
 
 from fastseg import files
 from fastseg.outputs.classes import Classes
 from fastseg.video.result import Result
 
+Place: TypeAlias = Path | int  # a file, or the descriptor of standard output
+
+
+def name_of(place: Place) -> Path | str:
+    """To follow "cannot write"."""
+    return place if isinstance(place, Path) else "to standard output"
+
+
+def opened(place: Place, buffering: int = -1) -> TextIO:
+    return open(place if isinstance(place, Path) else os.dup(place), "w", buffering)
+
 
 class StatsWriter:
     """A file appears at `finish`, unless it is `live`. Each line goes out at once."""
 
-    def __init__(self, place: Path | int, classes: Classes, live: bool) -> None:
+    def __init__(self, place: Place, classes: Classes, live: bool) -> None:
         self._place, self._classes = place, classes
-        self._name = place if isinstance(place, Path) else "to standard output"
+        self._name = name_of(place)
         self._draft = files.Draft(place) if isinstance(place, Path) and not live else None
-        self._file: Any = None  # an older file stays until there is a line to write
+        self._file: TextIO | None = None  # an older file stays until there is a line to write
 
     def write(self, result: Result, name: str) -> None:
         """`name` is that of the input's other outputs."""
         with files.reporting(self._name):
             if self._file is None:
-                place = self._draft.path if self._draft else self._place
-                self._file = open(os.dup(place) if isinstance(place, int) else place, "w", buffering=1)  # noqa: SIM115
+                self._file = opened(self._draft.path if self._draft else self._place, buffering=1)
             self._file.write(json.dumps(self._record(result, name)) + "\n")
 
     def finish(self) -> None:
