@@ -11,16 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastseg import __version__
+from fastseg import __version__, reference
+from fastseg.backends import TorchBackend
 from fastseg.bench import memory, peers
 from fastseg.bench.timing import interleaved, measuring, waiter
-from fastseg.bench.work import Expected, Work
+from fastseg.bench.work import STRAYS, Expected, Work
 from fastseg.compiled import CompiledModel
 from fastseg.engine import Engine
 from fastseg.errors import InputError, UnsupportedError, one_line, root_cause
+from fastseg.plan import Plan
 from fastseg.target import Target
+from fastseg.weights import Weights
 
 Record: TypeAlias = dict[str, Any]
+INT8_SPREAD = 1.25  # between the errors of two runs whose sums round to other levels
 
 
 @dataclass(frozen=True)
@@ -71,13 +75,15 @@ def compare(
         contenders = [contender for contender in contenders if contender.record["name"] not in absent]
         progress("timing")
         records = _race(contenders, work, expected, dtype, seconds)
+        if int8 := any(node.scale for node in engine.plan.graph.nodes):
+            records[0]["agrees"] = records[0]["agreement"] >= _least_in_int8(engine.plan, work, expected)
     best = [_best(records, name) for name in ("fastseg", *names) if name not in absent]
     return {
         "machine": machine(engine.plan.target),
         "batch": len(work.frames),
         "size": list(work.frames.shape[1:3]),
         "network_size": list(work.shape.hw),
-        "precision": "FP16" if dtype == torch.float16 else "FP32",
+        "precision": "INT8 against " * int8 + ("FP16" if dtype == torch.float16 else "FP32"),
         "channels_last": work.layout == torch.channels_last,
         "classes_in_mask": expected.classes,
         "activation_bytes": engine.memory_bytes,
@@ -105,6 +111,13 @@ def _expected(work: Work, dtype: torch.dtype) -> Expected:
         return work.expected(benchmark=dtype == torch.float32)
     except RuntimeError as error:
         raise InputError(f"eager FP32, which checks the masks, cannot run: {one_line(error)}") from error
+
+
+def _least_in_int8(plan: Plan, work: Work, expected: Expected) -> float:
+    """Rounding may change most of a mask if the weights are random, and the reference says how much."""
+    graph = plan.graph.map(TorchBackend(plan.target, torch.float32, Weights()).moved)
+    agreement, _ = expected.check(reference.run(graph, work.frames.permute(0, 3, 1, 2))[0], plan.dtype)
+    return 1 - INT8_SPREAD * (1 - agreement) - STRAYS[torch.float16]
 
 
 def _peer(name: str, work: Work, dtype: torch.dtype, max_autotune: bool) -> list[Contender]:
