@@ -11,14 +11,12 @@ from pathlib import Path
 
 import av
 import numpy as np
-from large_images import HERE, cheap, seconds
+from costs import STREET, cheap, example, seconds
 from PIL import Image
 
 import fastseg
-from fastseg.models.loading import load_model
 
-STREET = HERE.parent / "examples/street"
-MODELS = {"example": lambda: load_model(str(STREET / "pan"))[0], "cheap": cheap}
+MODELS = {"example": example, "cheap": cheap}
 
 
 def write(folder: Path, count: int, classes: int) -> None:

@@ -6,26 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
 
+import costs
 import numpy as np
 import tifffile
-import torch
+from costs import HERE, seconds
 from PIL import Image
-from torch import nn
 
 import fastseg
 from fastseg.bench.pictures import frames
 from fastseg.ir import Shape
-from fastseg.models.loading import load_model
-
-HERE = Path(__file__).resolve().parent
-
-
-def cheap() -> nn.Module:
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.Upsample(scale_factor=4, mode="bilinear"))
 
 
 def scene(side: int) -> np.ndarray:
@@ -33,18 +23,8 @@ def scene(side: int) -> np.ndarray:
     return patch.take(places, 1).take(places, 0)
 
 
-def seconds(work: Callable[[], object], repeats: int = 1) -> np.ndarray:
-    """The least wall time and CPU time."""
-    times = []
-    for _ in range(repeats):
-        wall, cpu = time.perf_counter(), time.process_time()
-        work()
-        times.append((time.perf_counter() - wall, time.process_time() - cpu))
-    return np.min(times, 0)
-
-
 def api(args: argparse.Namespace) -> None:
-    fast, image = fastseg.compile(cheap()), scene(args.side)
+    fast, image = fastseg.compile(costs.cheap()), scene(args.side)
     fast.segment(image[: 2 * args.tile, : 2 * args.tile], tile=args.tile)
     for side in (args.side // 2, args.side):
         wall, cpu = seconds(lambda side=side: fast.segment(image[:side, :side], tile=args.tile))
@@ -57,7 +37,7 @@ def write(args: argparse.Namespace) -> None:
 
 
 def example(args: argparse.Namespace) -> None:
-    fast, image = fastseg.compile(load_model(str(HERE.parent / "examples/street/pan"))[0]), scene(1408)
+    fast, image = fastseg.compile(costs.example()), scene(1408)
     tile = np.ascontiguousarray(image[:512, :512])
     calls = {
         "1408 x 1408, untiled": lambda: fast.segment(image),
@@ -90,7 +70,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.part:
         return parts[args.part](args)
-    run = f"-m fastseg run --model large_images:cheap --tile {args.tile} --masks mask.png"
+    run = f"-m fastseg run --model costs:cheap --tile {args.tile} --masks mask.png"
     with tempfile.TemporaryDirectory() as folder:
         for name in parts:
             in_new_process(name, [str(HERE / "large_images.py"), name, *sys.argv[1:]], folder)

@@ -10,6 +10,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from fastseg.target import Card
+
+H100 = Card("H100", 90, 132, 232448)
+
 
 class Layer(NamedTuple):
     h: int

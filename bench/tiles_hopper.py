@@ -6,13 +6,11 @@ the choice is judged among the rest.
 
 import math
 
-from layers import TRUNKS, Layer, timings
+from layers import H100, TRUNKS, Layer, timings
 
 from fastseg.kernels import hopper, hopper_tiles
 from fastseg.kernels.hopper_tiles import Costs
-from fastseg.target import Card
 
-H100 = Card("H100", 90, 132, 232448)
 FITTED = ["pan-resnet18 512x512", "fcn-resnet50 512x512"]
 SEEN = {layer for name in FITTED for layer in TRUNKS[name]}
 TIMES, INT8_TIMES = (

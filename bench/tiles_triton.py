@@ -14,13 +14,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from layers import TRUNKS, Layer, timings
+from layers import H100, TRUNKS, Layer, timings
 
 from fastseg.kernels import tiles
 from fastseg.kernels.tiles import SMALLEST, Option, Tile, Work
-from fastseg.target import Card
 
-H100 = Card("H100", 90, 132, 232448)
 FITTED = ["pan-resnet18 512x512", "pan-resnet34 512x512", "fcn-resnet50 512x512", "fcn-resnet50 1024x2048"]
 HELD_OUT = [trunk for trunk in TRUNKS if trunk not in FITTED]
 

@@ -6,7 +6,6 @@ import functools
 import gc
 import importlib.util
 import itertools
-import re
 import statistics
 import tempfile
 import threading
@@ -27,7 +26,7 @@ from suite import Case
 from torch import Tensor, nn
 
 import fastseg
-from fastseg.bench import peers
+from fastseg.bench import memory, peers
 from fastseg.bench.comparison import Record, compare
 from fastseg.bench.timing import LEAST_ROUNDS, measuring
 from fastseg.ir import ops
@@ -200,8 +199,7 @@ def _resident_kib_and_threads() -> tuple[int, int]:
     gc.collect()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)  # pages that are free, and kept for reuse, are no leak
-    status = dict(re.findall(r"(\w+):\s+(\d+)", Path("/proc/self/status").read_text()))
-    return int(status["VmRSS"]), int(status["Threads"])
+    return memory.process_status("VmRSS"), memory.process_status("Threads")
 
 
 def _drain(start: Callable[[], Iterable[object]], expected: int) -> None:

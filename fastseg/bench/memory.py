@@ -58,5 +58,10 @@ def during(call: Callable[[], object], device: torch.device) -> int | None:
     return max(_peak_resident() - before, 0)
 
 
+def process_status(name: str) -> int:
+    """One of Linux's figures for this process. Sizes are in KiB."""
+    return int(re.findall(rf"^{name}:\s*(\d+)", Path("/proc/self/status").read_text(), re.MULTILINE)[0])
+
+
 def _peak_resident() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return 1024 * process_status("VmHWM")
