@@ -75,7 +75,7 @@ def compare(
         contenders = [contender for contender in contenders if contender.record["name"] not in absent]
         progress("timing")
         records = _race(contenders, work, expected, dtype, seconds)
-        if int8 := any(node.scale for node in engine.plan.graph.nodes):
+        if int8 := engine.plan.graph.has_int8:
             records[0]["agrees"] = records[0]["agreement"] >= _least_in_int8(engine.plan, work, expected)
     best = [_best(records, name) for name in ("fastseg", *names) if name not in absent]
     return {

@@ -155,6 +155,19 @@ class Graph:
         """How often each node is read, or returned."""
         return Counter([*(source for node in self.nodes for source in node.sources), *self.outputs])
 
+    @property
+    def read_by(self) -> dict[Node, list[Node]]:
+        """The nodes that read each node, once for each reading."""
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in node.sources:
+                found[source].append(node)
+        return found
+
+    @property
+    def has_int8(self) -> bool:
+        return any(node.scale for node in self.nodes)
+
     def map(self, change: Callable[[Node], Node]) -> "Graph":
         """The graph with each node changed once, after its sources."""
         new: dict[Node, Node] = {}

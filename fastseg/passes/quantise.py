@@ -4,7 +4,7 @@ Calibration gives a scale for the input of each convolution that may be quantise
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -102,10 +102,7 @@ def _choose(
     graph: Graph, layers: Mapping[Node, float], projections: Mapping[Node, Node]
 ) -> tuple[dict[Node, float], dict[Node, float]]:
     """The scales of the values that are written as INT8, and of those that get an INT8 copy."""
-    counts, readers = graph.readers, defaultdict(list)
-    for node in graph.nodes:
-        for source in node.sources:
-            readers[source].append(node)
+    counts, readers = graph.readers, graph.read_by
 
     def can_read(node: Node, x: Node) -> bool:
         if isinstance(node.op, ops.Conv | ops.Deconv) and x is node.inputs[0]:

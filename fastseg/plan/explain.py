@@ -78,7 +78,7 @@ def explain(plan: Plan) -> str:
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     counts = Counter(name for task in plan.tasks for name in fusions(task.node))
     precision = "FP16" if plan.dtype == torch.float16 else "FP32"
-    precision = "INT8 and " * any(node.scale for node in plan.graph.nodes) + precision
+    precision = "INT8 and " * plan.graph.has_int8 + precision
     return "\n".join(
         [
             *table,

@@ -21,10 +21,7 @@ def gather(graph: Graph, backends: Backends) -> Graph:
     if not places:
         return graph
     causes = {node: cause for node, (_, cause) in choices.items() if cause}
-    readers = defaultdict(list)
-    for node in graph.nodes:
-        for source in node.sources:
-            readers[source].append(node)
+    readers = graph.read_by
     # A node whose launch also writes cells or a paste stays where it is.
     written = (node for node in graph.nodes if isinstance(node.op, ops.Cells | ops.Paste))
     tied = {x for node in written for x in (node, *node.inputs)}

@@ -24,10 +24,7 @@ def arrange(
 
     The widest concatenations choose first. A narrower one of neighbouring parts is a slice of theirs.
     """
-    readers = defaultdict(list)
-    for node in graph.nodes:
-        for source in node.sources:
-            readers[source].append(node)
+    readers = graph.read_by
 
     def fits(value: Node, place: slice) -> bool:
         aligned = target.card is None or place.start % VECTOR == place.stop % VECTOR == 0

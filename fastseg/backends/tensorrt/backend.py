@@ -47,8 +47,6 @@ class TensorRtBackend(TorchBackend):
         work = "antialiased" if getattr(node.op, "antialias", False) else describe(node)
         if lacks := next((what for name, what in _LACKS.items() if name in work), None):
             return f"TensorRT has no {lacks}"
-        if any(value.scale for value in (node, *node.sources)):
-            return "TensorRT is not given INT8 values"
         if not self.declined:
             return None
         return self.declined.get(self._kind(node)) or self.declined.get(self._one(node))
