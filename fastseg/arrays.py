@@ -45,6 +45,12 @@ def as_tensor(array: Any) -> Tensor:
     )
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Of its elements in order, for a hash. A contiguous tensor on the host is not copied."""
+    plain = tensor.detach().cpu().contiguous()
+    return plain.view(-1).view(torch.uint8).numpy().data if plain.numel() else memoryview(b"")
+
+
 def refuse_second_context() -> None:
     """Streams and kernels belong to one context, so torch and pycuda would each break the other's."""
     driver = sys.modules.get("pycuda.driver")

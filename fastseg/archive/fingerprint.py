@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from fastseg.arrays import bytes_of
+
 PLAIN = (bool, int, float, str, bytes, type(None))
 
 
@@ -20,7 +22,7 @@ def fingerprint(model: nn.Module | Path, *settings: Any) -> str:
     """Of a module or a model's file, and of settings that their `repr` describes."""
     digest = hashlib.sha256(repr(settings).encode())
     for part in [_contents(model)] if isinstance(model, Path) else _parts(model):
-        digest.update(part.data if isinstance(part, np.ndarray) else repr(part).encode())
+        digest.update(part if isinstance(part, memoryview) else repr(part).encode())
     return digest.hexdigest()[:20]
 
 
@@ -34,9 +36,8 @@ def _parts(model: nn.Module) -> Iterator[Any]:
         public = [value for key, value in sorted(vars(module).items()) if not _is_torchs(module, key, value)]
         for value in (*module.parameters(False), *module.buffers(False), *tree_leaves(public)):
             if isinstance(value, Tensor):
-                plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
                 yield value.shape, value.dtype
-                yield plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+                yield bytes_of(value.dequantize() if value.is_quantized else value.detach().to_dense())
             elif isinstance(value, np.ndarray | np.generic):
                 yield value.tolist()
             elif isinstance(value, PLAIN):

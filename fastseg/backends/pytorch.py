@@ -1,7 +1,7 @@
 """Any node or region, through the reference: the last resort, and FP16 on a CPU."""
 
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from fastseg import reference
 from fastseg.backends.base import Backend, Buffer, Launch, Memory
 from fastseg.ir import ANCHORS, Graph, Node, ops
+from fastseg.ir.parts import with_parts
 
 
 class TorchBackend(Backend):
@@ -68,11 +69,7 @@ class TorchBackend(Backend):
                 return self.weights.get(value, "device", lambda: value.to(device))
             case torch.device():  # the model was traced on the CPU
                 return device
-            case tuple():
-                return tuple(map(self._moved, value))
-        if is_dataclass(value) and type(value).__module__ == ops.__name__ and not isinstance(value, type):
-            return replace(value, **{f.name: self._moved(getattr(value, f.name)) for f in fields(value)})
-        return value
+        return with_parts(value, self._moved)
 
 
 class RoundingBackend(TorchBackend):

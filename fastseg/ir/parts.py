@@ -32,10 +32,15 @@ def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     """An op, or any part of one, with each of its tensors changed. A graph inside it stays as it is."""
     if isinstance(value, Tensor):
         return change(value)
+    return with_parts(value, lambda part: with_tensors(part, change))
+
+
+def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A tuple with each item changed, or an op with each field changed. Anything else stays as it is."""
     if isinstance(value, tuple):
-        return tuple(with_tensors(item, change) for item in value)
+        return tuple(map(change, value))
     if is_dataclass(value) and type(value).__module__ == ops.__name__ and not isinstance(value, type):
-        return replace(value, **{f.name: with_tensors(getattr(value, f.name), change) for f in fields(value)})
+        return replace(value, **{f.name: change(getattr(value, f.name)) for f in fields(value)})
     return value
 
 

@@ -6,9 +6,9 @@ import math
 from dataclasses import fields
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fastseg.arrays import bytes_of
 from fastseg.ir import Formula, Graph, Node
 from fastseg.preprocess import Preprocess
 from fastseg.saved.functions import function_named, name_of
@@ -115,10 +115,6 @@ class Decoder:
             case {"function": str(name)}:
                 return function_named(name)
         raise ValueError(f"{json.dumps(value)[:60]} means nothing to this version of fastseg")
-
-
-def bytes_of(tensor: Tensor) -> Any:
-    return tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else b""
 
 
 def _record(name: str, given: dict[str, Any]) -> Any:

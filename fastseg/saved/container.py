@@ -10,10 +10,11 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from fastseg.arrays import bytes_of
 from fastseg.building import building
-from fastseg.errors import ModelError, UnsupportedError, one_line
+from fastseg.errors import ModelError, UnsupportedError, one_line, plain_cause
 from fastseg.saved.checks import check_model
-from fastseg.saved.codec import Decoder, Encoder, bytes_of
+from fastseg.saved.codec import Decoder, Encoder
 from fastseg.saved.contents import Saved
 
 SUFFIX = ".fastseg"
@@ -42,7 +43,7 @@ def read(path: Path) -> Saved:
         with path.open("rb") as file:
             return _load(file, str(path))
     except OSError as error:
-        raise ModelError(f"cannot load {path}: {error.strerror or one_line(error)}") from error
+        raise ModelError(f"cannot load {path}: {plain_cause(error)}") from error
 
 
 def from_bytes(content: bytes) -> Saved:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from fastseg import files
+from fastseg.arrays import bytes_of
 from fastseg.backends.tensorrt import library
 from fastseg.backends.tensorrt.export import Part
 from fastseg.ir import Graph
@@ -44,12 +45,11 @@ def forget(path: Path) -> None:
         path.unlink()
 
 
-def _pieces(graph: Graph) -> Iterator[bytes]:
+def _pieces(graph: Graph) -> Iterator[bytes | memoryview]:
     number = {node: i for i, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         work = (node.op, *((step.op, step.view) for step in node.epilogue))
         outline = with_tensors(work, lambda x: x.to("meta"))
         yield repr((outline, node.pool, node.shape, [number[x] for x in node.sources])).encode()
-        for x in tensors_in(work):
-            yield x.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        yield from map(bytes_of, tensors_in(work))
     yield repr([number[output] for output in graph.outputs]).encode()
