@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastseg import engine, passes, tuning
-from fastseg.backends import Declined
+from fastseg.backends import Declined, Timed
 from fastseg.building import building
 from fastseg.engine import Engine
 from fastseg.ir import ops
@@ -80,7 +80,7 @@ class Runner:
                 self.plan = self._first.plan
             return self._first
 
-    def _build_timed(self, timed: tuning.Timed) -> Engine:
+    def _build_timed(self, timed: Timed) -> Engine:
         return self._build(self._plan(self.plan.dtype, timed), timed)
 
     def _build_rerun(self) -> Engine:
@@ -92,7 +92,7 @@ class Runner:
                 self._rerun = self._build(self._plan(torch.float32, {}), {})
             return self._rerun
 
-    def _build(self, plan: Plan, timed: tuning.Timed) -> Engine:
+    def _build(self, plan: Plan, timed: Timed) -> Engine:
         """Each kernel that fails is struck off for this card, and the model is planned again without it.
 
         TensorRT is struck off only for the layers that it failed on.
@@ -109,7 +109,7 @@ class Runner:
             except Declined as failure:
                 declined.update(failure.causes)
 
-    def _plan(self, dtype: torch.dtype, timed: tuning.Timed) -> Plan:
+    def _plan(self, dtype: torch.dtype, timed: Timed) -> Plan:
         graph = self._in_fp32 if dtype == torch.float32 and self._checked else self.graph
         return plan(graph, self._options.target, dtype, self.static.weights, timed, self._policy)
 

@@ -3,17 +3,16 @@
 import json
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 
 from fastseg import files
+from fastseg.backends import Timed
 from fastseg.engine import Engine
 from fastseg.target import Card
 
-Timed: TypeAlias = Mapping[str, Sequence[int]]
 TILES_TO_TIME = 6
 ROUNDS = 41
 WINS = 28  # of the rounds; an equal tile gets so many by chance once in 70

@@ -1,6 +1,6 @@
 """The ways to run a node. Each answers "can you run this?" and "build it"."""
 
-from fastseg.backends.base import Backend, Buffer, Launch, Memory
+from fastseg.backends.base import Backend, Buffer, Launch, Memory, Timed
 from fastseg.backends.cpu import CpuBackend
 from fastseg.backends.cpu_int8 import CpuInt8Backend
 from fastseg.backends.hopper import HopperBackend
@@ -25,5 +25,6 @@ __all__ = [
     "PyramidBackend",
     "RoundingBackend",
     "TensorRtBackend",
+    "Timed",
     "TorchBackend",
 ]

@@ -13,6 +13,7 @@ from fastseg.target import Target
 from fastseg.weights import Weights
 
 Launch: TypeAlias = Callable[[], None]
+Timed: TypeAlias = Mapping[str, Sequence[int]]  # the fastest tile of each `layer`
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Backend:
     target: Target
     dtype: torch.dtype  # of activations and weights; sums are always FP32
     weights: Weights
-    timed: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the fastest tile of each `layer`
+    timed: Timed = field(default_factory=dict)
     chained: bool = False  # whether its launches start by dependent launch, while the one ahead still runs
 
     handles: ClassVar[tuple[type, ...]] = ()

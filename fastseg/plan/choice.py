@@ -1,6 +1,5 @@
 """Which backend runs a node."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from fastseg.backends import (
     PyramidBackend,
     RoundingBackend,
     TensorRtBackend,
+    Timed,
     TorchBackend,
 )
 from fastseg.ir import Node, describe, ops
@@ -43,7 +43,7 @@ class Backends:
         target: Target,
         dtype: torch.dtype,
         weights: Weights,
-        timed: Mapping[str, Sequence[int]],
+        timed: Timed,
         policy: Policy,
     ) -> None:
         kinds: list[type[Backend]] = [NativeBackend]

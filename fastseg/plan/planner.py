@@ -1,14 +1,14 @@
 """Decides what is launched, and where each value lives."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
 
 from fastseg import passes
-from fastseg.backends import Backend
+from fastseg.backends import Backend, Timed
 from fastseg.errors import InputError
 from fastseg.ir import Graph, Node, Shape, ops
 from fastseg.plan import arena, regions
@@ -63,7 +63,7 @@ def plan(
     target: Target,
     dtype: torch.dtype,
     weights: Weights,
-    timed: Mapping[str, Sequence[int]],
+    timed: Timed,
     policy: Policy,
 ) -> Plan:
     backends = Backends(target, dtype, weights, timed, policy)
