@@ -46,6 +46,7 @@ class CompiledModel:
         options: Options,
         preprocess: Preprocess,
         classes: Sequence[str] | None,
+        palette: Sequence[Colour] = DEFAULT_PALETTE,
     ) -> None:
         with building():
             self._network = (
@@ -56,7 +57,7 @@ class CompiledModel:
         self.target = options.target
         self.preprocess = preprocess.for_model_that_normalises(full_scale) if full_scale else preprocess
         self.classes = None if classes is None else tuple(classes)
-        self.palette: Sequence[Colour] = DEFAULT_PALETTE
+        self.palette = palette
         self._builder = Builder(self._network, self.preprocess, options)
         self._runners: Cache[TensorRequest | FrameRequest, Runner | None] = Cache(MAX_ENGINES)
         self._tilers: Cache[tuple[FrameRequest, Tiling], Tiler] = Cache(MAX_TILERS)
@@ -65,6 +66,11 @@ class CompiledModel:
     @property
     def device(self) -> torch.device:
         return self.target.device
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The private copy of the source model, which must not be changed. None for a saved model."""
+        return self._network.model if isinstance(self._network, ModuleNetwork) else None
 
     @property
     def calibration(self) -> Calibration | None:
@@ -180,12 +186,20 @@ class CompiledModel:
 
     def in_pytorch(self) -> "CompiledModel | None":
         """The same, with the source model run eagerly in FP32. None if there is no source."""
-        if not isinstance(self._network, ModuleNetwork):
+        if self.module is None:
             return None
         options = replace(self._options, precision="fp32", backend="torch", tune=False, calibration=None)
         twin = CompiledModel(self._network, options, self.preprocess, self.classes)
         twin._grid_of = self
         return twin
+
+    def in_int8(self, frames: Any, min_agreement: float) -> "CompiledModel":
+        """What `compile` makes of a model under `precision="int8"`."""
+        with building():
+            intake = self.intake(None)._replace(large=True)
+            found = calibrate(self._builder, frames, intake, min_agreement, self.target)
+        options = replace(self._options, calibration=found)
+        return CompiledModel(self._network, options, self.preprocess, self.classes, self.palette)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `load` opens on any device and without the model's source."""
@@ -208,7 +222,7 @@ class CompiledModel:
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
         """It has engines of its own, and shares the weights, which never change."""
         palette = copy.deepcopy(self.palette, memo)
-        return _assembled(self._network, self._options, self.preprocess, self.classes, palette)
+        return CompiledModel(self._network, self._options, self.preprocess, self.classes, palette)
 
     def _frame_runner(self, request: FrameRequest) -> Runner:
         runner = self._runners.get(request, self._builder.runner)
@@ -222,8 +236,7 @@ class CompiledModel:
 
     def intake(self, tiling: Tiling | None) -> Intake:
         """How the model's image files are decoded."""
-        opening = self._network.opening
-        channels = 1 if opening.grey else opening.channels or self.preprocess.channels or 3
+        channels = self.preprocess.channels_for(self._network.opening)
         return Intake(channels, deep=not self.preprocess.is_for_bytes, large=tiling is not None)
 
     def _frames(
@@ -240,30 +253,9 @@ class CompiledModel:
         return self._frames(args[0], "rgb", "mask", None)[1]
 
 
-def calibrated(wide: CompiledModel, frames: Any, min_agreement: float) -> CompiledModel:
-    """The model in INT8."""
-    with building():
-        intake = wide.intake(None)._replace(large=True)
-        found = calibrate(wide._builder, frames, intake, min_agreement, wide.target)
-    options = replace(wide._options, calibration=found)
-    return _assembled(wide._network, options, wide.preprocess, wide.classes, wide.palette)
-
-
-def _assembled(
-    network: Network,
-    options: Options,
-    preprocess: Preprocess,
-    classes: Sequence[str] | None,
-    palette: Sequence[Colour],
-) -> CompiledModel:
-    fast = CompiledModel(network, options, preprocess, classes)
-    fast.palette = palette
-    return fast
-
-
 def _unpickled(network: bytes, options: Options, *settings: Any) -> CompiledModel:
     with building():
-        return _assembled(saved.unpickled(network, options.target.device), options, *settings)
+        return CompiledModel(saved.unpickled(network, options.target.device), options, *settings)
 
 
 def _copy(y: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fastseg import files, saved
-from fastseg.compiled import CompiledModel, calibrated
+from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError, check_choice
 from fastseg.passes.calibration import Calibration
 from fastseg.preprocess import Preprocess
@@ -71,7 +71,7 @@ def compile(
         classes,
     )
     if calibration is not None and not known:
-        fast = calibrated(fast, calibration, min_agreement)
+        fast = fast.in_int8(calibration, min_agreement)
     if example is not None:
         fast.prepare(*(example if isinstance(example, tuple) else (example,)))
     return fast

@@ -12,7 +12,7 @@ from torch import nn
 
 from fastseg.errors import InputError
 from fastseg.ir import Pair, ops
-from fastseg.probe import opening, snapshot
+from fastseg.probe import Opening, opening, snapshot
 
 # Compared by identity, to tell a default from the same number given on purpose.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -65,6 +65,10 @@ class Preprocess:
         """How many channels images must have, if `mean` or `std` says."""
         count = max(len(_numbers("mean", self.mean)), len(_numbers("std", self.std)))
         return count if count > 1 else None
+
+    def channels_for(self, model: Opening) -> int:
+        """How many an image should have, where nobody gives one."""
+        return 1 if model.grey else model.channels or self.channels or 3
 
     @property
     def is_for_bytes(self) -> bool:

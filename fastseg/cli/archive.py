@@ -25,7 +25,6 @@ from fastseg.cli.tally import Tally
 from fastseg.cli.worker import Worker
 from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError
-from fastseg.network import ModuleNetwork
 from fastseg.outputs.names import distinct
 from fastseg.outputs.stats import Place
 from fastseg.video.pipeline import FILES_AT_ONCE
@@ -122,8 +121,7 @@ def _crew(worker: Worker, stack: contextlib.ExitStack) -> tuple[Crew, str, str]:
 
 
 def _settings(fast: CompiledModel, args: Namespace, device: str) -> str:
-    network = fast._network
-    model = network.model if isinstance(network, ModuleNetwork) else Path(args.model)
+    model = Path(args.model) if fast.module is None else fast.module
     options = sorted((k, v) for k, v in vars(args).items() if k not in NO_BEARING and v is not None)
     scales, palette = fast.calibration and fast.calibration.scales, list(map(tuple, fast.palette))
     return fingerprint(model, options, device, scales, fast.preprocess, fast.classes, palette)

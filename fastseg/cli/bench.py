@@ -17,7 +17,6 @@ from fastseg.errors import FastsegError
 from fastseg.ir import Shape
 from fastseg.models.catalogue import is_built_in
 from fastseg.models.loading import load_model
-from fastseg.probe import opening, snapshot
 
 
 def main(args: Namespace) -> None:
@@ -43,7 +42,7 @@ def _measure(args: Namespace) -> Record:
     wide = {"precision": "auto", "calibration": None} if args.calibration else {}  # calibration takes seconds
     unbuilt = compile_as_asked(model, card, Namespace(**vars(args) | wide))
     preprocess = unbuilt.preprocess
-    channels = 1 if opening(snapshot(model, "cpu")).grey else preprocess.channels or 3
+    channels = unbuilt.intake(None).channels
     frames = pictures.frames(Shape(args.batch, channels, *(preprocess.size or DEFAULT_SIZE)), args.image)
     work = Work(model, preprocess, frames.to(unbuilt.device))
     if is_untrained := is_built_in(args.model) and args.weights is None:

@@ -58,7 +58,7 @@ def opening_now(network: Network) -> Opening:
 def _guesses(network: ModuleNetwork, preprocess: Preprocess) -> Iterator[Shape]:
     yield from (call.shapes[0] for call in network.probe.first_calls.values())
     opening = network.opening
-    channels = 1 if opening.grey else opening.channels or preprocess.channels or 3
+    channels = preprocess.channels_for(opening)
     for size in filter(None, (preprocess.size, opening.size)):
         yield from filter(None, [network.probe.padded(Shape(1, channels, *size))])
     yield from (Shape(1, channels, side, side) for side in USUAL_SIDES)
