@@ -24,7 +24,8 @@ from suite import Case
 from fastseg import files
 from fastseg.bench import chart
 from fastseg.bench.comparison import Record, machine
-from fastseg.cli.arguments import TUNE, Parser, add_timing, count
+from fastseg.cli.arguments import TUNE, Parser, add_timing
+from fastseg.cli.values import count
 from fastseg.errors import FastsegError, InputError, one_line
 from fastseg.target import Target
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from fastseg import saved
 from fastseg.compiled import CompiledModel
-from fastseg.compiler import compile, with_saved_scales
+from fastseg.compiler import MIN_AGREEMENT, compile, with_saved_scales
 from fastseg.errors import InputError
 from fastseg.models.card import ModelCard
 from fastseg.models.catalogue import Choices
@@ -53,7 +53,7 @@ def compile_as_asked(model: nn.Module | saved.Model, card: ModelCard, args: Name
         strict=args.strict,
         tune=args.tune,
         calibration=args.calibration,
-        min_agreement=args.min_agreement,
+        min_agreement=MIN_AGREEMENT if args.min_agreement is None else args.min_agreement,
     )
     fast.palette = card.palette
     return fast
