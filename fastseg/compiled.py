@@ -68,7 +68,7 @@ class CompiledModel:
         return self.target.device
 
     @property
-    def module(self) -> nn.Module | None:
+    def source_model(self) -> nn.Module | None:
         """The private copy of the source model, which must not be changed. None for a saved model."""
         return self._network.model if isinstance(self._network, ModuleNetwork) else None
 
@@ -186,7 +186,7 @@ class CompiledModel:
 
     def in_pytorch(self) -> "CompiledModel | None":
         """The same, with the source model run eagerly in FP32. None if there is no source."""
-        if self.module is None:
+        if self.source_model is None:
             return None
         options = replace(self._options, precision="fp32", backend="torch", tune=False, calibration=None)
         twin = CompiledModel(self._network, options, self.preprocess, self.classes)

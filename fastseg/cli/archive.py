@@ -121,7 +121,7 @@ def _crew(worker: Worker, stack: contextlib.ExitStack) -> tuple[Crew, str, str]:
 
 
 def _settings(fast: CompiledModel, args: Namespace, device: str) -> str:
-    model = Path(args.model) if fast.module is None else fast.module
+    model = Path(args.model) if fast.source_model is None else fast.source_model
     options = sorted((k, v) for k, v in vars(args).items() if k not in NO_BEARING and v is not None)
     scales, palette = fast.calibration and fast.calibration.scales, list(map(tuple, fast.palette))
     return fingerprint(model, options, device, scales, fast.preprocess, fast.classes, palette)
