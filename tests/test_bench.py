@@ -223,6 +223,11 @@ def test_an_untrained_model_gets_a_mask_with_classes(monkeypatch, command):
     assert command("--peers", "none", "--model", "fcn_resnet50")[0]["classes_in_mask"] > 3
 
 
+def test_frames_have_as_many_bands_as_the_model_takes(command, monkeypatch):
+    monkeypatch.setattr(loading, "_imported", lambda _: conv(channels=4))
+    assert command("--peers", "none", "--mean", "0.5", "--std", "0.25")[1]["fastseg"]["agrees"]
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_picture_of_the_user(channels, tmp_path):
     Image.fromarray(np.uint16([[0, 65535]]).repeat(50, 1)).save(tmp_path / "deep.png")

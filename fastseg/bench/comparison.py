@@ -83,7 +83,7 @@ def compare(
         "batch": len(work.frames),
         "size": list(work.frames.shape[1:3]),
         "network_size": list(work.shape.hw),
-        "precision": "INT8 against " * int8 + ("FP16" if dtype == torch.float16 else "FP32"),
+        "precision": "INT8 against " * int8 + engine.plan.precision,
         "channels_last": work.layout == torch.channels_last,
         "classes_in_mask": expected.classes,
         "activation_bytes": engine.memory_bytes,

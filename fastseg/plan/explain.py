@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import NamedTuple
 
-import torch
-
 from fastseg.ir import Node, describe, ops
 from fastseg.plan.planner import Plan, Task
 
@@ -77,8 +75,7 @@ def explain(plan: Plan) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     counts = Counter(name for task in plan.tasks for name in fusions(task.node))
-    precision = "FP16" if plan.dtype == torch.float16 else "FP32"
-    precision = "INT8 and " * plan.graph.has_int8 + precision
+    precision = "INT8 and " * plan.graph.has_int8 + plan.precision
     return "\n".join(
         [
             *table,

@@ -57,6 +57,11 @@ class Plan:
     arena_bytes: int
     failures: dict[str, str]  # why kernels that it would have used are not trusted, each with a layer
 
+    @property
+    def precision(self) -> str:
+        """Of the values that are not INT8."""
+        return "FP16" if self.dtype == torch.float16 else "FP32"
+
 
 def plan(
     graph: Graph,
