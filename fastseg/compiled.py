@@ -19,10 +19,10 @@ from fastseg.framing import FrameRequest, check_options
 from fastseg.images import Frames, Intake, as_frames
 from fastseg.network import ModuleNetwork, Network
 from fastseg.painting import DEFAULT_PALETTE, Colour, palette_table
-from fastseg.passes.calibration import Calibration
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Outcome
 from fastseg.quantise.calibrate import calibrate
+from fastseg.quantise.record import Calibration
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest, is_float_tensor, tensor_request
 from fastseg.tiling import OVERLAP, Tiler, Tiling, tiling_of

@@ -11,8 +11,8 @@ from torch import nn
 from fastseg import files, saved
 from fastseg.compiled import CompiledModel
 from fastseg.errors import InputError, check_choice
-from fastseg.passes.calibration import Calibration
 from fastseg.preprocess import Preprocess
+from fastseg.quantise.record import Calibration
 from fastseg.runner import Options
 from fastseg.target import Target, default_device
 

@@ -14,9 +14,9 @@ from fastseg.building import building
 from fastseg.engine import Engine
 from fastseg.ir import ops
 from fastseg.network import Static
-from fastseg.passes.calibration import Calibration
 from fastseg.passes.quantise import quantise
 from fastseg.plan import Fallback, Plan, Policy, fallbacks, plan
+from fastseg.quantise.record import Calibration
 from fastseg.target import Target
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from fastseg.bench.untrained import enliven
 from fastseg.ir import ops
 from fastseg.network import ModuleNetwork
 from fastseg.passes import quantise
-from fastseg.passes.calibration import Calibration
+from fastseg.quantise.record import Calibration
 from fastseg.runner import Options, Runner
 from fastseg.signature import TensorRequest
 

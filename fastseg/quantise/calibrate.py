@@ -17,10 +17,10 @@ from fastseg.errors import InputError, UnsupportedError
 from fastseg.framing import FrameRequest
 from fastseg.images import Intake
 from fastseg.ir import Graph, ops
-from fastseg.passes.calibration import Calibration
 from fastseg.passes.quantise import PAYING_CHANNELS, layer_names, quantise
 from fastseg.quantise.frames import LONGEST_SIDE, frames_of, part_of
 from fastseg.quantise.measure import Sample, scales_of, sensitivities
+from fastseg.quantise.record import Calibration
 from fastseg.target import Target
 from fastseg.weights import Weights
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from fastseg import reference
 from fastseg.backends import TorchBackend
 from fastseg.ir import Graph, Node
-from fastseg.passes.calibration import LARGEST_SCALE, SMALLEST_SCALE
 from fastseg.passes.quantise import layer_names, quantise, rounded
+from fastseg.quantise.record import LARGEST_SCALE, SMALLEST_SCALE
 from fastseg.weights import Weights
 
 PERCENTILE = 99.99

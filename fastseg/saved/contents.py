@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from fastseg.ir import Graph, Shape, Size
 from fastseg.painting import DEFAULT_PALETTE, Colour
-from fastseg.passes.calibration import Calibration
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Opening, SizeRule
+from fastseg.quantise.record import Calibration
 from fastseg.saved.nests import Nest
 from fastseg.signature import Output
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fastseg.ir import Formula, Graph, Node, Shape, ops
-from fastseg.passes.calibration import LARGEST_SCALE, SMALLEST_SCALE, Calibration
 from fastseg.plan.planner import MAX_SIDE
 from fastseg.preprocess import Preprocess
 from fastseg.probe import Opening, Sides, SizeRule
+from fastseg.quantise.record import LARGEST_SCALE, SMALLEST_SCALE, Calibration
 from fastseg.saved.contents import Form, Model, Path, Saved
 from fastseg.saved.nests import KINDS, Nest
 from fastseg.signature import Fixed, Output, Slot
