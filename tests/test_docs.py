@@ -28,7 +28,8 @@ FENCE = re.compile(
 DATA = ("", "text", "json", "csv")
 # FFmpeg and Ray open their sockets outside Python, where `offline` does not see them.
 REMOTE = re.compile(r"://|--ray")
-INTERNAL = {"in_pytorch", "intake", "outcome"}  # of CompiledModel, for the package's other modules
+# Of CompiledModel, for the package's other modules.
+INTERNAL = {"in_int8", "in_pytorch", "intake", "outcome", "source_model"}
 
 
 class Block(NamedTuple):
