@@ -1,25 +1,21 @@
 """Optional timing of tiles. A tile is judged by the time of the whole graph, since launches overlap."""
 
 import json
-import logging
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 
 from fastseg import files
+from fastseg.backends import Timed
 from fastseg.engine import Engine
-from fastseg.errors import OutputError
 from fastseg.target import Card
 
-Timed: TypeAlias = Mapping[str, Sequence[int]]
 TILES_TO_TIME = 6
 ROUNDS = 41
 WINS = 28  # of the rounds; an equal tile gets so many by chance once in 70
-log = logging.getLogger("fastseg")
 
 
 def tuned(build: Callable[[Timed], Engine], card: Card) -> Engine:
@@ -71,9 +67,4 @@ def _load(card: Card) -> dict[str, Sequence[int]]:
 
 
 def _save(card: Card, found: Timed) -> None:
-    path = _path(card)
-    try:
-        files.make_folder_for(path)
-        files.write(path, json.dumps({**_load(card), **found}, indent=0).encode())
-    except OutputError as error:
-        log.warning("The timed tiles cannot be kept: %s", error)
+    files.keep(_path(card), json.dumps({**_load(card), **found}, indent=0).encode(), "The timed tiles")

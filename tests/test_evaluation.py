@@ -234,6 +234,11 @@ def test_bad_arguments(options, message, classes):
         evaluate(classes, "images", "labels", **options)
 
 
+def test_a_url_is_refused_without_its_password():
+    with pytest.raises(InputError, match=r"^images must be a folder or a file, not a URL$"):
+        Dataset("https://user:secret@127.0.0.1/images", ".")
+
+
 def test_pairing():
     expected = {
         "i/My photo.v2.JPG": "l/My photo.v2.PNG",
@@ -496,7 +501,7 @@ def test_few_images_are_held_at_once(classes, monkeypatch):
         return sample
 
     monkeypatch.setattr(scoring, "_read", watched)
-    monkeypatch.setattr(scoring, "THREADS", 2)
+    monkeypatch.setattr(scoring, "PICTURE_THREADS", 2)
     for stem in range(60):
         pair(stem)
     assert evaluate(classes, "images", "labels", ignore=255, worst="w.png")["images"] == len(most) == 60

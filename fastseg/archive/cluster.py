@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
-from fastseg.errors import InputError, one_line
+from fastseg.errors import InputError, one_line, plain_cause
 
 LOCAL = "local"
 # Ray reads these as it is imported, and its processes inherit them. Despite its name, the second holds on
@@ -28,13 +28,13 @@ def check(address: str, timeout: float) -> None:
         return
     try:
         parts = urlsplit(address if address.startswith("ray://") else f"//{address}")
-        if not (parts.hostname and parts.port) or parts.path or parts.username:
+        if not (parts.hostname and parts.port) or parts.path or parts.query or "@" in address:
             raise ValueError(address)
         socket.create_connection((parts.hostname, parts.port), timeout).close()
     except ValueError:
         raise InputError(f"--ray takes HOST:PORT, ray://HOST:PORT, auto or {LOCAL}") from None
     except OSError as error:
-        raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from error
+        raise InputError(f"no Ray cluster answers at {address}: {plain_cause(error)}") from error
 
 
 @contextlib.contextmanager

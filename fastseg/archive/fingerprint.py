@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from fastseg.arrays import bytes_of
+
 PLAIN = (bool, int, float, str, bytes, type(None))
 
 
@@ -20,7 +22,7 @@ def fingerprint(model: nn.Module | Path, *settings: Any) -> str:
     """Of a module or a model's file, and of settings that their `repr` describes."""
     digest = hashlib.sha256(repr(settings).encode())
     for part in [_contents(model)] if isinstance(model, Path) else _parts(model):
-        digest.update(part.data if isinstance(part, np.ndarray) else repr(part).encode())
+        digest.update(part if isinstance(part, memoryview) else repr(part).encode())
     return digest.hexdigest()[:20]
 
 
@@ -31,12 +33,11 @@ def _parts(model: nn.Module) -> Iterator[Any]:
         yield name, type(module).__name__, [code(kind) for kind in type(module).__mro__]
         if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
             yield getattr(module, "code", None)
-        public = [value for key, value in sorted(vars(module).items()) if not _is_torchs(module, key)]
+        public = [value for key, value in sorted(vars(module).items()) if not _is_torchs(module, key, value)]
         for value in (*module.parameters(False), *module.buffers(False), *tree_leaves(public)):
             if isinstance(value, Tensor):
-                plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
                 yield value.shape, value.dtype
-                yield plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+                yield bytes_of(value.dequantize() if value.is_quantized else value.detach().to_dense())
             elif isinstance(value, np.ndarray | np.generic):
                 yield value.tolist()
             elif isinstance(value, PLAIN):
@@ -45,9 +46,9 @@ def _parts(model: nn.Module) -> Iterator[Any]:
                 yield value.__name__, code(value)
 
 
-def _is_torchs(module: nn.Module, key: str) -> bool:
-    """An exported module's attributes tell of the process that loaded it."""
-    return isinstance(module, torch.fx.GraphModule) or key in _BOOKKEEPING
+def _is_torchs(module: nn.Module, key: str, value: Any) -> bool:
+    """An exported module's attributes, other than its constants, tell of the process that loaded it."""
+    return (isinstance(module, torch.fx.GraphModule) and not isinstance(value, Tensor)) or key in _BOOKKEEPING
 
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
-FRAME = re.compile(r"\d{6,}\.png")
+from fastseg import files
+from fastseg.outputs.names import is_frame_name
 
 
 class Product(NamedTuple):
@@ -22,6 +22,21 @@ class Product(NamedTuple):
         except OSError:
             sizes = []
         return Product(name, len(sizes), sum(sizes))
+
+    def is_in(self, folder: Path) -> bool:
+        """Whole or not. A file moves in whole, so one of another size is somebody else's."""
+        return os.path.isdir(folder / self.name) or self.is_whole_in(folder)
+
+    def is_whole_in(self, folder: Path) -> bool:
+        return Product.at(folder / self.name, self.name) == self
+
+
+def check_room(path: Path, for_folder: bool) -> None:
+    """A product replaces only something of its own kind."""
+    if not for_folder:
+        files.check_replaceable(path)
+    elif os.path.lexists(path) and not os.path.isdir(path):
+        raise files.unwritable(path, "it is not a folder")
 
 
 def remove(path: Path) -> None:
@@ -45,4 +60,4 @@ def move(draft: Path, path: Path) -> None:
 def _parts(path: Path) -> list[str]:
     if not path.is_dir():
         return [str(path)]
-    return [os.path.join(path, name) for name in os.listdir(path) if FRAME.fullmatch(name)]
+    return [os.path.join(path, name) for name in os.listdir(path) if is_frame_name(name)]

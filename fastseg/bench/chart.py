@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fastseg import files
-from fastseg.bench.report import Record, number, subject
+from fastseg.bench.comparison import Record
+from fastseg.bench.report import number, subject
 from fastseg.errors import OutputError, one_line
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -19,8 +20,7 @@ STYLE = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none",
 
 def check(path: Path) -> None:
     """Raises now what `draw` would raise after the measurements."""
-    if path.suffix.lower() not in FORMATS:
-        raise OutputError(f"cannot write {path}: its name must end in {', '.join(FORMATS)}")
+    files.check_suffix(path, FORMATS)
     files.check_writable(path)
     try:
         importlib.import_module("matplotlib.figure")

@@ -75,7 +75,7 @@ def compare(
         contenders = [contender for contender in contenders if contender.record["name"] not in absent]
         progress("timing")
         records = _race(contenders, work, expected, dtype, seconds)
-        if int8 := any(node.scale for node in engine.plan.graph.nodes):
+        if int8 := engine.plan.graph.has_int8:
             records[0]["agrees"] = records[0]["agreement"] >= _least_in_int8(engine.plan, work, expected)
     best = [_best(records, name) for name in ("fastseg", *names) if name not in absent]
     return {
@@ -83,7 +83,7 @@ def compare(
         "batch": len(work.frames),
         "size": list(work.frames.shape[1:3]),
         "network_size": list(work.shape.hw),
-        "precision": "INT8 against " * int8 + ("FP16" if dtype == torch.float16 else "FP32"),
+        "precision": "INT8 against " * int8 + engine.plan.precision,
         "channels_last": work.layout == torch.channels_last,
         "classes_in_mask": expected.classes,
         "activation_bytes": engine.memory_bytes,

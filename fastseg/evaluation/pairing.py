@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastseg.errors import InputError
+from fastseg.errors import InputError, plain_cause
 from fastseg.evaluation.flags import TABLE_SUFFIXES, Table
 from fastseg.video.images import IMAGE_SUFFIXES
 
@@ -85,10 +85,12 @@ class Dataset:
 def _existing(name: str, given: Any) -> Path:
     if not isinstance(given, str | os.PathLike) or not str(given):
         raise InputError(f"{name} must be the path of a folder or a file, not {given!r:.80}")
+    if "://" in str(given):  # not quoted, because it may hold a password
+        raise InputError(f"{name} must be a folder or a file, not a URL")
     try:
         os.stat(given)
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {given}: {getattr(error, 'strerror', error)}") from error
+        raise InputError(f"cannot read {given}: {plain_cause(error)}") from error
     return Path(given)
 
 

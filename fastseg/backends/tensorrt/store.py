@@ -2,22 +2,20 @@
 
 import contextlib
 import hashlib
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from fastseg import files
+from fastseg.arrays import bytes_of
 from fastseg.backends.tensorrt import library
 from fastseg.backends.tensorrt.export import Part
-from fastseg.errors import OutputError
 from fastseg.ir import Graph
 from fastseg.ir.parts import tensors_in, with_tensors
 from fastseg.target import Card
 
 DIGEST_BYTES = 32
-log = logging.getLogger("fastseg")
 
 
 def path_of(part: Part, card: Card | None) -> Path:
@@ -39,11 +37,7 @@ def load(path: Path) -> bytes | None:
 
 
 def save(path: Path, engine: bytes) -> None:
-    try:
-        files.make_folder_for(path)
-        files.write(path, hashlib.sha256(engine).digest() + engine)
-    except OutputError as error:
-        log.warning("A TensorRT engine cannot be kept: %s", error)
+    files.keep(path, hashlib.sha256(engine).digest() + engine, "A TensorRT engine")
 
 
 def forget(path: Path) -> None:
@@ -51,12 +45,11 @@ def forget(path: Path) -> None:
         path.unlink()
 
 
-def _pieces(graph: Graph) -> Iterator[bytes]:
+def _pieces(graph: Graph) -> Iterator[bytes | memoryview]:
     number = {node: i for i, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         work = (node.op, *((step.op, step.view) for step in node.epilogue))
         outline = with_tensors(work, lambda x: x.to("meta"))
         yield repr((outline, node.pool, node.shape, [number[x] for x in node.sources])).encode()
-        for x in tensors_in(work):
-            yield x.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        yield from map(bytes_of, tensors_in(work))
     yield repr([number[output] for output in graph.outputs]).encode()
