@@ -9,7 +9,9 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("capability", [80, pytest.param(89, marks=pytest.mark.exhaustive), 90, 120])
+@pytest.mark.parametrize(
+    "capability", [80, 90, *(pytest.param(other, marks=pytest.mark.exhaustive) for other in (89, 120))]
+)
 def test_kernels_compile(capability):
     pytest.importorskip("triton")
     environment = os.environ | {

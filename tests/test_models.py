@@ -63,7 +63,12 @@ def backends(explanation):
     return set(re.findall(r"^\d+ +\S+ +[\dx]+ +(\S+)", explanation, re.MULTILINE))
 
 
-@pytest.mark.parametrize("name", REAL)
+QUICK = ("pan-resnet18-16", "pan-resnet50-32", "fcn-resnet50", "fcn8s-vgg16", "street-labels")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in QUICK)) for name in REAL]
+)
 def test_real_model(name):
     """Random weights amplify rounding, so the yardstick is eager's own distance from FP64."""
     make, size = REAL[name]
