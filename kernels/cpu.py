@@ -73,12 +73,12 @@ class _Patches(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def method(layer: Layer) -> Method:
-    """The one that costs least."""
+def method(layer: Layer, keep_ties: bool = False) -> Method:
+    """The one that costs least. Winograd rounds each pixel of a tile differently, which breaks ties."""
     costs: dict[Method, float] = {"direct": _direct_cost(layer)}
     square = layer.window[0] == layer.window[1] and layer.stride[0] == layer.stride[1]
     folds = (layer.dilation, layer.groups) == ((1, 1), 1) and layer.depth * layer.fold**2 <= MOST_FOLDED
-    if square and 2 <= layer.side <= 5 and (layer.fold == 1 or folds):
+    if square and 2 <= layer.side <= 5 and (layer.fold == 1 or folds) and not keep_ties:
         costs["winograd"] = _winograd_cost(layer)
     if layer.groups == 1 and layer.channels <= NARROW and layer.depth % layer.lanes == 0:
         costs["narrow"] = _narrow_cost(layer)

@@ -188,6 +188,13 @@ def unpool(net, x, *_):
     out = net.width()
     before, inside = net.add(nn.Conv2d(x.shape[1], out, 3, padding=1)), net.add(nn.Conv2d(out, out, 1))
     ceil = net.rng.random() < 0.5
+    # Where two pixels of a window differ only by rounding, either may win.
+    y = net.layers[before](x)
+    gaps = (
+        F.interpolate(F.max_pool2d(y, 2, ceil_mode=True), scale_factor=2)[..., : y.shape[2], : y.shape[3]] - y
+    )
+    if ((gaps > 0) & (gaps < 1e-6 * y.abs().max())).any():
+        return conv(net, x)
 
     def step(layers, x, *_):
         pooled, indices = F.max_pool2d(layers[before](x), 2, ceil_mode=ceil, return_indices=True)

@@ -381,3 +381,14 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("FASTSEG_CPU", "mmx")
     with pytest.raises(InputError, match=r"FASTSEG_CPU is 'mmx'.*baseline"):
         compiled(nn.Conv2d(3, 4, 1), CPU)(torch.zeros(1, 3, 8, 8))
+
+
+@pytest.mark.parametrize("padding", [1, 20])
+def test_unpooling_breaks_ties_in_a_flat_region_as_torch_does(padding):
+    def forward(net, x):
+        y = net.last(F.interpolate(F.max_pool2d(net.first(x), 2), scale_factor=2))
+        return F.max_unpool2d(*F.max_pool2d(y, 2, return_indices=True), 2)
+
+    model = Net(forward, first=nn.Conv2d(32, 64, 3, padding=padding), last=nn.Conv2d(64, 64, 3, padding=1))
+    x = torch.randn(1, 32, 1, 1).repeat(1, 1, 32, 32)
+    assert error(compiled(model, CPU)(x), eager(model, x)) < 1e-5

@@ -1,5 +1,6 @@
 """The common decoders and encoders run wholly on our kernels, from one trace, and agree with eager."""
 
+import copy
 import itertools
 
 import pytest
@@ -71,17 +72,19 @@ def case(decoder, encoder, options, marks=()):
 
 
 def assert_on_own_kernels(model, channels=3):
+    """Random weights amplify rounding, so the oracle is FP64, and eager's own error is a yardstick."""
     model = enliven(model, channels=channels)
-    fast = compiled(model, CPU)
+    fast, double = compiled(model, CPU), copy.deepcopy(model).double()
     for size in [(2, channels, 128, 160), (1, channels, 192, 128)]:
         x = torch.randn(size)
-        for actual, expected in zip(tree_leaves(fast(x)), tree_leaves(eager(model, x)), strict=True):
-            assert actual.dtype == expected.dtype
-            if expected.is_floating_point():
-                assert error(actual, expected) < 1e-4
+        outputs = map(tree_leaves, (fast(x), eager(model, x), eager(double, x.double())))
+        for actual, rounded, exact in zip(*outputs, strict=True):
+            assert actual.dtype == rounded.dtype
+            if exact.is_floating_point():
+                assert error(actual, exact) < max(1e-4, 4 * error(rounded, exact))
             else:
-                assert (actual == expected).float().mean() > 0.999
-                assert expected.unique().numel() > 1
+                assert (actual == exact).float().mean() > 0.999
+                assert exact.unique().numel() > 1
     static = fast._network.traced(TensorRequest((Shape(1, channels, 512, 512),)))
     graph = passes.optimise(static.graph, static.weights)
     for target, dtype in [(SIMULATED, torch.float16), (H100, torch.float32)]:

@@ -39,7 +39,7 @@ NEVER_TRACED = {
 }
 NEVER_SET = {
     Node: {"epilogue", "pool", "scale"},
-    ops.Conv: {"scales"},
+    ops.Conv: {"scales", "keeps_ties"},
     ops.Mask: {"threshold", "upsample"},
     ops.Foreign: {"whole_model"},
 }

@@ -144,7 +144,7 @@ class CpuBackend(Backend):
         fitting = max(self.kernels.lanes * op.groups // shape.c, 1)
         groups = op.groups // max(n for n in range(1, fitting + 1) if op.groups % n == 0)
         layer = grouped(groups, x.c // groups)
-        return layer, cpu.method(layer)
+        return layer, cpu.method(layer, op.keeps_ties)
 
     def _packed(self, node: Node, layer: cpu.Layer, method: cpu.Method) -> tuple[Tensor, Tensor]:
         op, projections = node.op, node.convolutions[1:]

@@ -54,6 +54,7 @@ class Conv(Sliding):
     groups: int = 1
     # On an INT8 input, each output channel's weights are its scale times whole numbers from -127 to 127.
     scales: torch.Tensor | None = None
+    keeps_ties: bool = False  # whether equal windows must give equal bits, wherever they lie
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", tuple(self.weight.shape[2:]))

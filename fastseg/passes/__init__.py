@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastseg.ir import Graph, Node, Rule, verify
-from fastseg.passes import blends, border, excite, fold, fuse, pyramid, stem, upsample
+from fastseg.passes import blends, border, excite, fold, fuse, pyramid, stem, ties, upsample
 from fastseg.weights import Weights
 
 
@@ -16,6 +16,7 @@ def fold_weights(graph: Graph) -> Graph:
 def optimise(graph: Graph, weights: Weights | None = None) -> Graph:
     """Runs for each input shape, on a static graph."""
     verify(graph)
+    graph = ties.keep_ties(graph)
     stages: list[tuple[Rule, ...]] = [
         (fold.fold_sizes, fold.fold_mean, fold.fold_products, upsample.join_concatenations),
         # Geometry first: a crop moves into a convolution only while that has no epilogue.

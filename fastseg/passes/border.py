@@ -62,7 +62,7 @@ class _Borders:
 
     def visit(self, node: Node) -> None:
         self.whole[node] = node.reading(self.whole)
-        if not isinstance(node.op, ops.Conv) or len(node.sources) > 1:
+        if not isinstance(node.op, ops.Conv) or len(node.sources) > 1 or node.op.keeps_ties:
             return
         (x,) = node.inputs
         live = _touched(node.op, self.live[x] if self._has_border(x) else _all(x.shape.hw), node.unpooled.hw)

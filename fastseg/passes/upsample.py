@@ -31,7 +31,9 @@ def convolve_first(weights: Weights, node: Node, readers: Readers) -> Node | Non
     deconvolution, in which the taps that meet the same pixel are one.
     """
     match node:
-        case Node(ops.Conv(stride=(1, 1), dilation=(1, 1), groups=1), (x,)) if readers[x] == 1:
+        case Node(ops.Conv(stride=(1, 1), dilation=(1, 1), groups=1, keeps_ties=False), (x,)) if (
+            readers[x] == 1
+        ):
             parts = _parts(x)
         case _:
             return None
